@@ -1,0 +1,59 @@
+"""Checks on what users pass in. Each error names the thing, what arrived and the way out."""
+
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(values: Any, like: Tensor | None = None) -> Tensor:
+    """A tensor from a tensor, array, series or list, with the dtype and device of `like`."""
+    if not isinstance(values, Tensor):
+        # The copy is writable and has positive strides, which torch insists on.
+        values = torch.from_numpy(np.array(values))
+    tensor: Tensor = values if like is None else values.to(like)
+    return tensor
+
+
+def check_level(level: Any, name: str = "level") -> float:
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as 0.9; got {level!r}")
+    return float(level)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_finite(name: str, values: Tensor) -> None:
+    bad = ~torch.atleast_1d(values).isfinite()
+    if bad.any():
+        row = int(bad.nonzero()[0, 0])
+        raise ValueError(f"{name} has NaN or infinite values, the first in row {row}")
+
+
+def check_columns(wanted: Iterable[Any], present: Collection[Any], source: str) -> None:
+    for name in wanted:
+        if name not in present:
+            names = [str(column) for column in present]
+            close = get_close_matches(str(name), names, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {listed(names)}"
+            raise ValueError(f"column {name!r} is not in {source}; {hint}")
+
+
+def listed(items: Sequence[Any], limit: int = 8) -> str:
+    shown = ", ".join(repr(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def match_targets(y: Tensor, shape: Sequence[int]) -> Tensor:
+    """`y` in exactly this shape. Only a last axis of length one may differ: nothing broadcasts."""
+    shape = tuple(shape)
+    if y.shape not in (shape, (*shape, 1)) and (*y.shape, 1) != shape:
+        raise ValueError(f"y has shape {list(y.shape)}, but the predictions have {list(shape)}")
+    return y.reshape(shape)

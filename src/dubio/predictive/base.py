@@ -1,0 +1,94 @@
+"""What regression and classification have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dubio.checks import as_tensor
+
+# A tensor on the PyTorch side, an array from the estimators.
+Values = Any
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Predictive(ABC):
+    """S opinions about each of N rows, mixed into one distribution.
+
+    Sums run in float64. Results come back as tensors of `dtype`, or as arrays if it is None.
+    """
+
+    dtype: torch.dtype | None = torch.float64
+
+    @property
+    @abstractmethod
+    def members(self) -> Values:
+        """Each opinion's mean or class probabilities, `[S, N, ...]`."""
+
+    @property
+    @abstractmethod
+    def aleatoric(self) -> Values:
+        """Noise, which more rows will not remove."""
+
+    @property
+    @abstractmethod
+    def epistemic(self) -> Values:
+        """Ignorance, which more rows will remove."""
+
+    @property
+    def total(self) -> Values:
+        return self.aleatoric + self.epistemic
+
+    @abstractmethod
+    def log_prob(self, y: Any) -> Values:
+        """The log density or log probability of each row's outcome, `[N]`."""
+
+    @abstractmethod
+    def sample(self, n: int, *, seed: int | None = None) -> Values:
+        """`n` outcomes for each row, `[n, N, ...]`. Rows are drawn independently."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _take(self, rows: slice | Tensor) -> Self: ...
+
+    def __getitem__(self, rows: Any) -> Self:
+        """Rows chosen by position, slice or mask. The row axis stays, even for one row."""
+        if isinstance(rows, slice) and (rows.step or 1) > 0:
+            return self._take(rows)
+        positions = torch.arange(len(self)).numpy()
+        chosen = positions[rows.cpu().numpy() if isinstance(rows, Tensor) else rows]
+        return self._take(as_tensor(chosen).reshape(-1))
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row : row + 1] for row in range(len(self)))
+
+    def as_arrays(self) -> Self:
+        """The same distribution, answering in NumPy arrays."""
+        return replace(self, dtype=None)
+
+    def as_tensors(self) -> Self:
+        """The same distribution, answering in float64 tensors."""
+        return replace(self, dtype=torch.float64)
+
+    def _export(self, values: Tensor) -> Values:
+        # Always a copy: a caller who edits the result must not edit a cached one.
+        if self.dtype is None:
+            return values.detach().cpu().numpy().copy()
+        return values.to(self.dtype if values.is_floating_point() else values.dtype, copy=True)
+
+
+def widened(values: Tensor) -> Tensor:
+    """In float64, which Apple's GPUs lack."""
+    return (values.cpu() if values.is_mps else values).double()
+
+
+def pick(weights: Tensor, n: int, generator: torch.Generator) -> Tensor:
+    """`n` indices into the last axis of `weights`, drawn in proportion to it: `[..., n]`."""
+    edges = weights.cumsum(-1).contiguous()
+    uniform = edges.new_empty(*edges.shape[:-1], n).uniform_(generator=generator)
+    return torch.searchsorted(edges, uniform * edges[..., -1:], right=True)

@@ -1,0 +1,99 @@
+"""The predictive distribution over classes. Uncertainty is measured in nats."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dubio.checks import as_tensor, listed, match_targets
+from dubio.predictive.base import Predictive, Values, pick, widened
+from dubio.randomness import new_generator
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ClassPredictive(Predictive):
+    """Built from each opinion's logits, `[S, N, K]`.
+
+    Outcomes are positions 0..K-1, or the labels in `classes` if it is given.
+    """
+
+    logits: Tensor
+    classes: NDArray[Any] | None = None
+
+    @cached_property
+    def _log_probs(self) -> Tensor:
+        return widened(self.logits).log_softmax(-1)
+
+    @property
+    def members(self) -> Values:
+        return self._export(self._log_probs.exp())
+
+    @property
+    def probs(self) -> Values:
+        """The probability of each class, `[N, K]`."""
+        return self._export(self._log_probs.exp().mean(0))
+
+    @property
+    def aleatoric(self) -> Values:
+        """The opinions' mean entropy."""
+        return self._export(_entropy(self._log_probs.exp()).mean(0))
+
+    @property
+    def epistemic(self) -> Values:
+        """The mutual information between the class and the choice of opinion."""
+        probs = self._log_probs.exp()
+        return self._export((_entropy(probs.mean(0)) - _entropy(probs).mean(0)).clamp(min=0))
+
+    def log_prob(self, y: Any) -> Values:
+        positions = self.positions(y).expand(self.logits.shape[:-1])
+        chosen = self._log_probs.gather(-1, positions[..., None])
+        joint = chosen.flatten(2).sum(-1)
+        return self._export(joint.logsumexp(0) - math.log(len(joint)))
+
+    def sample(self, n: int, *, seed: int | None = None) -> Values:
+        probs = self._log_probs.exp().mean(0)
+        drawn = pick(probs, n, new_generator(seed, probs.device)).movedim(-1, 0)
+        return self._export(drawn) if self.classes is None else self.classes[drawn.cpu().numpy()]
+
+    def positions(self, y: Any) -> Tensor:
+        """The column of `probs` that each outcome in `y` belongs to."""
+        if self.classes is not None:
+            known = {label: position for position, label in enumerate(self.classes.tolist())}
+            labels = np.asarray(y).ravel().tolist()
+            if unknown := list({label for label in labels if label not in known}):
+                raise ValueError(
+                    f"y has labels that the model never saw: {listed(unknown)}; "
+                    f"it knows {listed(list(known))}"
+                )
+            y = torch.tensor([known[label] for label in labels], dtype=torch.long)
+        positions = match_targets(as_tensor(y), self.logits.shape[1:-1])
+        check_positions(positions, self.logits.shape[-1])
+        return positions.to(self._log_probs.device, torch.long)
+
+    def __len__(self) -> int:
+        return self.logits.shape[1]
+
+    def _take(self, rows: slice | Tensor) -> Self:
+        return replace(self, logits=self.logits[:, rows])
+
+    def __repr__(self) -> str:
+        opinions, rows, *_, classes = self.logits.shape
+        return f"ClassPredictive(rows={rows}, classes={classes}, opinions={opinions})"
+
+
+def check_positions(y: Tensor, n_classes: int) -> None:
+    bad = (y != y.long()) | (y < 0) | (y.long() >= n_classes)
+    if bad.any():
+        raise ValueError(
+            f"y must hold class positions from 0 to {n_classes - 1}; got {y[bad][0].item()}"
+        )
+
+
+def _entropy(probs: Tensor) -> Tensor:
+    entropy: Tensor = torch.special.entr(probs).sum(-1)
+    return entropy

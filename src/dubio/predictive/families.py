@@ -1,0 +1,161 @@
+"""Distributions of one number, with what mixtures and calibration need of them.
+
+`torch.distributions` lacks the Student-t and Poisson CDFs and cannot be sliced by row.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Family(ABC):
+    """A batch of distributions. Every tensor field has the batch's full shape."""
+
+    mean: Tensor
+    discrete: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def variance(self) -> Tensor: ...
+
+    @abstractmethod
+    def log_prob(self, z: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def cdf(self, z: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def at_probit(self, probit: Tensor) -> Tensor:
+        """The quantile at the level Phi(probit). Tails keep their precision on this scale."""
+
+    @abstractmethod
+    def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
+        """log P(low < Z <= high)."""
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """The same family, with every tensor sliced, cast or reshaped alike."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **{name: change(value) for name, value in tensors.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class Symmetric(Family):
+    """A fixed symmetric shape, moved to `mean` and stretched to the standard deviation `std`."""
+
+    std: Tensor
+
+    @property
+    def variance(self) -> Tensor:
+        return self.std.square()
+
+    @abstractmethod
+    def _standard_log_cdf(self, t: Tensor) -> Tensor: ...
+
+    def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
+        # Reflect the interval into the left tail, where the CDF does not round to one. Infinite
+        # ends become finite first, or their gradients would be NaN.
+        low, high = (
+            (end.clamp(-1e12, 1e12).double() - self.mean) / self.std for end in (low, high)
+        )
+        near = torch.minimum(high, -low)
+        far = torch.minimum(low, -high).maximum(near.detach().clamp(max=0) - 1e4)
+        log_near, log_far = self._standard_log_cdf(near), self._standard_log_cdf(far)
+        share = -torch.expm1(log_far - log_near)
+        return (log_near + share.clamp(min=1e-30).log()).to(self.mean.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Normal(Symmetric):
+    def log_prob(self, z: Tensor) -> Tensor:
+        log_height = self.std.log() + math.log(2 * math.pi) / 2
+        return ((z - self.mean) / self.std).square() / -2 - log_height
+
+    def cdf(self, z: Tensor) -> Tensor:
+        return torch.erfc((self.mean - z) / (self.std * math.sqrt(2))) / 2
+
+    def at_probit(self, probit: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, self.std, probit)
+
+    def _standard_log_cdf(self, t: Tensor) -> Tensor:
+        log_cdf: Tensor = torch.special.log_ndtr(t)
+        return log_cdf
+
+
+@dataclass(frozen=True, eq=False)
+class StudentT(Symmetric):
+    """Student's t with `df` > 2 degrees of freedom, so that its variance is finite."""
+
+    df: float
+
+    @property
+    def _scale_per_std(self) -> float:
+        return math.sqrt(1 - 2 / self.df)
+
+    def _standard_log_prob(self, t: Tensor) -> Tensor:
+        half = (self.df + 1) / 2
+        constant = math.lgamma(half) - math.lgamma(half - 0.5)
+        constant -= math.log((self.df - 2) * math.pi) / 2
+        return constant - half * (t.square() / (self.df - 2)).log1p()
+
+    def _standard_log_cdf(self, t: Tensor) -> Tensor:
+        from scipy.special import stdtr
+
+        value = _in_numpy(stdtr, self.df, t / self._scale_per_std)
+        if t.requires_grad:  # SciPy gives the value and the density gives its gradient.
+            value = value + self._standard_log_prob(t.detach()).exp() * (t - t.detach())
+        return value.clamp(min=1e-300).log()
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        return self._standard_log_prob((z - self.mean) / self.std) - self.std.log()
+
+    def cdf(self, z: Tensor) -> Tensor:
+        return self._standard_log_cdf((z - self.mean) / self.std).exp()
+
+    def at_probit(self, probit: Tensor) -> Tensor:
+        from scipy.special import stdtrit
+
+        left = _in_numpy(stdtrit, self.df, normal_cdf(-probit.abs()))
+        return self.mean - self.std * self._scale_per_std * left * probit.sign()
+
+
+@dataclass(frozen=True, eq=False)
+class Poisson(Family):
+    discrete = True
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        log_prob = torch.xlogy(z, self.mean) - self.mean - torch.lgamma(z + 1)
+        return log_prob.where((z >= 0) & (z == z.round()), -math.inf)
+
+    def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
+        """Counts are asked about one at a time."""
+        return self.log_prob(high.floor()).where(high > low, -math.inf)
+
+    def cdf(self, z: Tensor) -> Tensor:
+        below: Tensor = torch.special.gammaincc(z.floor().clamp(0, 1e15) + 1, self.mean)
+        return below.where(z >= 0, 0)
+
+    def at_probit(self, probit: Tensor) -> Tensor:
+        from scipy.stats import poisson
+
+        return _in_numpy(poisson.ppf, normal_cdf(probit.clamp(-8, 8)), self.mean)
+
+
+def normal_cdf(probit: Tensor) -> Tensor:
+    """Phi. Unlike `torch.special.ndtr` it stays precise in the left tail."""
+    return torch.erfc(probit / -math.sqrt(2)) / 2
+
+
+def _in_numpy(function: Callable[..., Any], first: Tensor | float, second: Tensor) -> Tensor:
+    arguments = (a.detach().cpu().numpy() if isinstance(a, Tensor) else a for a in (first, second))
+    return torch.from_numpy(np.asarray(function(*arguments))).to(second)

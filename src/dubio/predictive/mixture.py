@@ -1,0 +1,129 @@
+"""S equally weighted opinions, each a mixture of K components."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from dubio.predictive.base import pick
+from dubio.predictive.families import Family, Symmetric, normal_cdf
+
+_MAX_ITERATIONS = 200
+_PROBIT_TOLERANCE = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Both fields have shape `[S, K, N, ...]`. Each opinion's weights sum to one over K."""
+
+    components: Family
+    log_weights: Tensor
+
+    @classmethod
+    def of(cls, family: Family) -> Self:
+        """One component for each opinion, from a family of shape `[S, N, ...]`."""
+        components = family.apply(lambda values: values[:, None])
+        return cls(components, torch.zeros_like(components.mean))
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(self.components.apply(change), change(self.log_weights))
+
+    def pool(self, means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+        """Each opinion's mean and variance, `[S, N, ...]`, from those of its components."""
+        weights = self.log_weights.exp()
+        mean = (weights * means).sum(1)
+        return mean, (weights * (variances + (means - mean[:, None]).square())).sum(1)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        return self.pool(self.components.mean, self.components.variance)
+
+    def log_prob(self, low: Tensor, high: Tensor | None = None) -> Tensor:
+        """Each opinion's log density at `low`, or log mass where `high` exceeds it."""
+        if high is None:
+            parts = self.components.log_prob(low)
+        elif (spans := high > low).all():
+            parts = self.components.log_mass(low, high)
+        else:
+            parts = self.components.log_prob(low.where(~spans, 0))
+            within = self.components.apply(lambda values: values[:, :, spans])
+            parts[:, :, spans] = within.log_mass(low[spans], high[spans])
+        return parts[:, 0] if parts.shape[1] == 1 else (parts + self.log_weights).logsumexp(1)
+
+    def cdf(self, z: Tensor) -> Tensor:
+        return (self.log_weights.exp() * self.components.cdf(z)).sum(1).mean(0).clamp(max=1)
+
+    def at_probit(self, probit: Tensor) -> Tensor:
+        """The quantile of the whole mixture at the level Phi(probit), `[N, ...]`."""
+        shape = self.log_weights.shape[2:]
+        flat = self.apply(lambda values: values.flatten(2))
+        return flat._solve(probit.expand(shape).flatten()).reshape(shape)
+
+    def _solve(self, probit: Tensor) -> Tensor:
+        """Newton's method on the probit of the CDF, which is nearly straight, inside a bracket."""
+        family, weights = self.components, self.log_weights.exp() / len(self.log_weights)
+        own = family.at_probit(probit)
+        low, high = own.amin((0, 1)), own.amax((0, 1))
+        if family.discrete:
+            return self._bisect(normal_cdf(probit), low - 1, high)
+        z = (weights * own).sum((0, 1))
+        answer, rows = z.clone(), torch.arange(len(z), device=z.device)
+        last_move = high - low
+        for _ in range(_MAX_ITERATIONS):
+            reached = torch.special.ndtri((weights * family.cdf(z)).sum((0, 1)).clamp(max=1))
+            miss = reached - probit
+            low, high = z.where(miss < 0, low), high.where(miss < 0, z)
+            density = (weights * family.log_prob(z).exp()).sum((0, 1))
+            move = miss * (reached.square() / -2).exp() / (density * (2 * torch.pi) ** 0.5)
+            # Between distant modes Newton's steps can cycle; halving the bracket cannot.
+            trusted = (z - move >= low) & (z - move <= high) & (2 * move.abs() <= last_move)
+            new = torch.where(trusted, z - move, (low + high) / 2)
+            done = (miss.abs() < _PROBIT_TOLERANCE) | (new == z) | new.isnan()
+            last_move, z = (new - z).abs(), z.where(done, new)
+            answer[rows] = z
+            if done.all():
+                break
+            if done.float().mean() > 0.5:
+                keep = (~done).nonzero()[:, 0]
+                family = family.apply(lambda values, keep=keep: values[..., keep])  # type: ignore[misc]
+                weights, probit, rows, z, low, high, last_move = (
+                    values[..., keep] for values in (weights, probit, rows, z, low, high, last_move)
+                )
+        return answer
+
+    def _bisect(self, level: Tensor, below: Tensor, reaching: Tensor) -> Tensor:
+        """The least whole number whose CDF reaches `level`."""
+        for _ in range(_MAX_ITERATIONS):
+            if not (reaching - below > 1).any():
+                break
+            middle = ((below + reaching) / 2).ceil()
+            enough = self.cdf(middle) >= level
+            below, reaching = below.where(enough, middle), middle.where(enough, reaching)
+        return reaching
+
+    def sample(self, n: int, generator: torch.Generator) -> Tensor:
+        """`[n, N, ...]`. The targets of one row share an opinion in each draw."""
+        opinions, _, rows, *event = self.log_weights.shape
+        shape = (n, 1, rows, *(1 for _ in event))
+        chosen = torch.randint(opinions, shape, generator=generator, device=generator.device)
+        chosen = chosen.expand(n, *self.log_weights.shape[1:])
+        drawn = self.apply(lambda values: values.gather(0, chosen))
+        part = pick(drawn.log_weights.exp().movedim(1, -1), 1, generator).movedim(-1, 1)
+        family = drawn.components.apply(lambda values: values.gather(1, part)[:, 0])
+        return family.at_probit(torch.empty_like(family.mean).normal_(generator=generator))
+
+    def adjusted(
+        self,
+        *,
+        shift: Tensor | float = 0.0,
+        noise: Tensor | float = 1.0,
+        disagreement: float = 1.0,
+    ) -> Self:
+        """Moved by `shift`, with the spread within and between opinions each multiplied."""
+        family = self.components
+        assert isinstance(family, Symmetric)
+        own = (self.log_weights.exp() * family.mean).sum(1, keepdim=True)
+        centre = own.mean(0)
+        mean = centre + shift + (own - centre) * disagreement + (family.mean - own) * noise
+        return replace(self, components=replace(family, mean=mean, std=family.std * noise))

@@ -1,0 +1,152 @@
+"""The predictive distribution of numbers. Uncertainty is measured as variance."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dubio.checks import as_tensor, check_level, match_targets
+from dubio.predictive.base import Predictive, Values
+from dubio.predictive.mixture import Mixture
+from dubio.predictive.target_map import TargetMap
+from dubio.randomness import new_generator
+
+# Components in one pass: enough to hide Python's overhead, few enough to stay in cache.
+_CHUNK = 1 << 17
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RegressionPredictive(Predictive):
+    """A float64 mixture over a latent value, and the map from there to the target.
+
+    `latent_share` (`[N, ...]`) is the part of each opinion's own variance that is ignorance.
+    Results have shape `[N]` for one target and `[N, D]` for several.
+    """
+
+    mixture: Mixture
+    target_map: TargetMap = field(default_factory=TargetMap.build)
+    latent_share: Tensor | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the outcomes."""
+        return self.mixture.log_weights.shape[2:]
+
+    @cached_property
+    def _map(self) -> TargetMap:
+        return self.target_map.to(self.mixture.log_weights.device)
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The opinions' means, the aleatoric variance and the epistemic variance."""
+
+        def of_opinions(mixture: Mixture, _: slice) -> Tensor:
+            moments = mixture.pool(*self._map.moments(mixture.components))
+            return torch.stack(moments).movedim(2, 0)
+
+        means, variances = self._by_rows(of_opinions, cost=16).movedim(0, 2)
+        within = variances.mean(0)
+        latent = within * (0 if self.latent_share is None else self.latent_share)
+        return means, within - latent, (means - means.mean(0)).square().mean(0) + latent
+
+    @property
+    def members(self) -> Values:
+        return self._export(self._moments[0])
+
+    @property
+    def mean(self) -> Values:
+        return self._export(self._moments[0].mean(0).clamp(self._map.lower, self._map.upper))
+
+    @property
+    def aleatoric(self) -> Values:
+        """The opinions' mean noise variance."""
+        return self._export(self._moments[1])
+
+    @property
+    def epistemic(self) -> Values:
+        """The variance of the opinions' means, plus their latent variance."""
+        return self._export(self._moments[2])
+
+    @property
+    def std(self) -> Values:
+        return self.total**0.5
+
+    @property
+    def aleatoric_std(self) -> Values:
+        return self.aleatoric**0.5
+
+    @property
+    def epistemic_std(self) -> Values:
+        return self.epistemic**0.5
+
+    def log_prob(self, y: Any) -> Values:
+        """Log density; log probability at a whole number or a bound. Joint over a row's targets."""
+        y = self.outcomes(y)
+        low, high = self._map.preimage(y)
+        possible = self._map.can_give(y) | y.isnan()
+        stretch = self._map.invert(y)[1].where(low == high, 0).where(possible, -math.inf)
+        low, high = low.where(possible, 0), high.where(possible, 0)
+
+        def of_rows(mixture: Mixture, rows: slice) -> Tensor:
+            parts = mixture.log_prob(low[rows], high[rows]) + stretch[rows]
+            return parts[..., None].flatten(2).sum(-1).logsumexp(0) - math.log(len(parts))
+
+        return self._export(self._by_rows(of_rows))
+
+    def cdf(self, y: Any) -> Values:
+        """P(Y <= y), for one number or one for each row."""
+        return self._export(self.latent_cdf(self._map.preimage(self.outcomes(y))[1]))
+
+    def quantile(self, q: Any) -> Values:
+        """The quantile at one level, or at Q levels along a new last axis."""
+        levels = as_tensor(q, like=self.mixture.log_weights)
+        for level in levels.flatten().tolist():
+            check_level(level, "q")
+        probits = torch.special.ndtri(levels).flatten()
+        values = torch.stack([self._map(self.latent_quantile(probit)) for probit in probits], -1)
+        return self._export(values.reshape(*self.shape, *levels.shape))
+
+    def credible_interval(self, level: float = 0.9) -> Values:
+        """The central interval that the model believes in, `[N, ..., 2]`. It has no guarantee."""
+        tail = (1 - check_level(level)) / 2
+        return self.quantile([tail, 1 - tail])
+
+    def sample(self, n: int, *, seed: int | None = None) -> Values:
+        generator = new_generator(seed, self.mixture.log_weights.device)
+        z = self._by_rows(lambda mixture, _: mixture.sample(n, generator).movedim(0, 1), cost=8)
+        return self._export(self._map(z.movedim(1, 0)))
+
+    def outcomes(self, y: Any) -> Tensor:
+        """`y` as a tensor with one value for each row and target."""
+        values = as_tensor(y, like=self.mixture.log_weights)
+        return values.expand(self.shape) if values.ndim == 0 else match_targets(values, self.shape)
+
+    def latent_cdf(self, z: Tensor) -> Tensor:
+        return self._by_rows(lambda mixture, rows: mixture.cdf(z[rows]))
+
+    def latent_quantile(self, probit: Tensor) -> Tensor:
+        return self._by_rows(lambda mixture, _: mixture.at_probit(probit))
+
+    def _by_rows(self, compute: Callable[[Mixture, slice], Tensor], cost: int = 1) -> Tensor:
+        per_row = self.mixture.log_weights[:, :, :1].numel() * cost
+        size = max(_CHUNK // max(per_row, 1), 1)
+        chunks = (slice(start, start + size) for start in range(0, max(len(self), 1), size))
+        return torch.cat([compute(self._mixture_at(rows), rows) for rows in chunks])
+
+    def _mixture_at(self, rows: slice | Tensor) -> Mixture:
+        return self.mixture.apply(lambda values: values[:, :, rows])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def _take(self, rows: slice | Tensor) -> Self:
+        share = None if self.latent_share is None else self.latent_share[rows]
+        return replace(self, mixture=self._mixture_at(rows), latent_share=share)
+
+    def __repr__(self) -> str:
+        opinions = len(self.mixture.log_weights)
+        return f"RegressionPredictive(shape={list(self.shape)}, opinions={opinions})"

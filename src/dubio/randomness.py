@@ -1,0 +1,34 @@
+"""Randomness that leaves the global generators as it found them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def private_randomness(seed: int | None, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch inside the block and restore its state afterwards.
+
+    Users' layers and loaders draw from the global generator, so a private one would not reach
+    them. Without a seed, draws follow on from the global state, as `torch.manual_seed` users expect.
+    """
+    accelerators = [] if device is None or device.type == "cpu" else [device]
+    kind = accelerators[0].type if accelerators else "cuda"
+    with torch.random.fork_rng(accelerators, device_type=kind):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            for accelerator in accelerators:
+                state = new_generator(seed, accelerator).get_state()
+                torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+        yield
+
+
+def new_generator(seed: int | None, device: torch.device | str = "cpu") -> torch.Generator:
+    """A generator of its own, seeded from the operating system if `seed` is None."""
+    generator = torch.Generator(device)
+    if seed is None:
+        generator.seed()
+    else:
+        generator.manual_seed(seed)
+    return generator
