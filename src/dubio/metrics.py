@@ -1,0 +1,183 @@
+"""Scores of predictions. Each takes the outcomes first, and returns the mean over rows.
+
+Lower is better, but for `coverage`. `scorer` makes any of them a scikit-learn scorer.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dubio.checks import as_tensor, check_choice, check_level, match_targets
+from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+
+__all__ = [
+    "brier",
+    "calibration_error",
+    "coverage",
+    "crps",
+    "interval_score",
+    "nll",
+    "pinball",
+    "scorer",
+    "width",
+]
+
+_KNOT_PROBITS = torch.linspace(-5, 5, 21, dtype=torch.float64)
+_NODES, _NODE_WEIGHTS = (torch.tensor(a) for a in np.polynomial.legendre.leggauss(4))
+_WHOLE_WINDOW = 64
+
+
+def nll(y: Any, predictive: Predictive) -> float:
+    """The negative log-likelihood, in nats. For classes this is the log loss."""
+    return -float(predictive.as_tensors().log_prob(y).mean())
+
+
+def crps(y: Any, predictive: RegressionPredictive) -> float:
+    """The continuous ranked probability score: the integral of (F(t) - [y <= t])^2 over t."""
+    predictive = predictive.as_tensors()
+    outcomes, target_map = predictive.outcomes(y), predictive.target_map
+    target_map = target_map.to(outcomes.device)
+    quantiles = [target_map(predictive.latent_quantile(p)) for p in _KNOT_PROBITS.to(outcomes)]
+
+    def squared_gap(t: Tensor) -> Tensor:
+        below: Tensor = predictive.cdf(t)
+        return (below - (outcomes <= t).double()).square()
+
+    # Between neighbouring quantiles, and either side of the outcome, the integrand is smooth.
+    knots = torch.stack([*quantiles, outcomes]).sort(0).values
+    middles, halves = (knots[1:] + knots[:-1]) / 2, knots.diff(dim=0) / 2
+    scores = torch.zeros_like(outcomes)
+    for middle, half in zip(middles, halves, strict=True):
+        for node, weight in zip(_NODES.tolist(), _NODE_WEIGHTS.tolist(), strict=True):
+            scores += weight * half * squared_gap(middle + node * half)
+    # On a few whole numbers it is a staircase, and a sum is exact.
+    first, last = quantiles[0], quantiles[-1]
+    stairs = target_map.whole & (last - first <= _WHOLE_WINDOW) & (outcomes == outcomes.round())
+    if stairs.any():
+        exact = (first - outcomes).clamp(min=0) + (outcomes - last).clamp(min=0)
+        for step in range(int((last - first)[stairs].max())):
+            exact += squared_gap(first + step) * (first + step < last)
+        scores = exact.where(stairs, scores)
+    return float(scores.mean())
+
+
+def pinball(y: Any, predictive: RegressionPredictive, q: float = 0.5) -> float:
+    """The pinball loss of the quantile at level `q`."""
+    from sklearn.metrics import mean_pinball_loss
+
+    quantile = predictive.as_arrays().quantile(check_level(q, "q"))
+    return float(mean_pinball_loss(_array(predictive.outcomes(y)), quantile, alpha=q))
+
+
+def coverage(y: Any, regions: Any, *, classes: Any = None) -> float:
+    """The share of outcomes inside their intervals `[N, ..., 2]` or boolean sets `[N, K]`.
+
+    For sets, `classes` names the columns. Without it, `y` holds their positions.
+    """
+    regions = as_tensor(regions)
+    if regions.dtype == torch.bool:
+        labels = None if classes is None else np.asarray(classes)
+        positions = ClassPredictive(regions[None].float(), labels).positions(y)
+        return float(regions.gather(-1, positions[..., None]).double().mean())
+    outcomes, lower, upper = _against(y, regions)
+    return float(((lower <= outcomes) & (outcomes <= upper)).double().mean())
+
+
+def width(regions: Any) -> float:
+    """The mean length of intervals, or the mean number of classes in boolean sets."""
+    regions = as_tensor(regions)
+    sizes = regions.sum(-1) if regions.dtype == torch.bool else regions.diff(dim=-1)
+    return float(sizes.double().mean())
+
+
+def interval_score(y: Any, intervals: Any, level: float = 0.9) -> float:
+    """Width plus 2 / (1 - level) times the distance of a miss (Gneiting and Raftery 2007)."""
+    outcomes, lower, upper = _against(y, as_tensor(intervals))
+    miss = (lower - outcomes).clamp(min=0) + (outcomes - upper).clamp(min=0)
+    return float((upper - lower + 2 * miss / (1 - check_level(level))).mean())
+
+
+def brier(y: Any, predictive: ClassPredictive | Any) -> float:
+    """The squared error of the probabilities, summed over classes; for two, that of one class."""
+    from sklearn.metrics import brier_score_loss
+
+    probs, positions = map(_array, _class_view(y, predictive))
+    return float(brier_score_loss(positions, probs, labels=range(probs.shape[1])))
+
+
+def calibration_error(y: Any, predictive: Predictive | Any, bins: int = 10) -> float:
+    """How far stated confidence is from the truth, from 0 to 1.
+
+    For classes: the gap between the likeliest class's probability and its accuracy, averaged over
+    `bins` equal bins by their rows. For numbers: the mean gap between a level and the share of
+    outcomes under that quantile, over the levels between `bins` equal bins.
+    """
+    if isinstance(predictive, RegressionPredictive):
+        ends = predictive.target_map.preimage(predictive.outcomes(y).cpu())
+        like = predictive.mixture.log_weights
+        below, upto = (predictive.latent_cdf(end.to(like)).flatten().cpu() for end in ends)
+        levels = torch.arange(1, bins, dtype=torch.float64)[:, None] / bins
+        # An outcome with a probability of its own counts as spread over that much of the levels.
+        under = ((levels - below) / (upto - below).clamp(min=1e-300)).clamp(0, 1)
+        return float((under.mean(1, keepdim=True) - levels).abs().mean())
+    probs, positions = _class_view(y, predictive)
+    confidence, chosen = probs.max(-1)
+    which = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
+    gaps = torch.bincount(which, confidence - (chosen == positions).double())
+    return float(gaps.abs().sum() / len(positions))
+
+
+def scorer(name: str, **options: Any) -> "_Scorer":
+    """A metric as scikit-learn's `scoring=`, for a dubio estimator or a Pipeline ending in one.
+
+    Losses are negated, so that greater is better. `coverage` is reported as it is.
+    """
+    check_choice("name", name, [metric for metric in __all__ if metric != "scorer"])
+    return _Scorer(name, options)
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    name: str
+    options: dict[str, Any]
+
+    def __call__(self, estimator: Any, X: Any, y: Any) -> float:
+        while hasattr(estimator, "steps") or hasattr(estimator, "best_estimator_"):
+            if hasattr(estimator, "steps"):
+                X = estimator[:-1].transform(X) if len(estimator) > 1 else X
+                estimator = estimator[-1]
+            else:
+                estimator = estimator.best_estimator_
+        if self.name not in ("coverage", "width", "interval_score"):
+            return -float(globals()[self.name](y, estimator.predict_dist(X), **self.options))
+        classes = getattr(estimator, "classes_", None)
+        predict = estimator.predict_interval if classes is None else estimator.predict_set
+        regions = predict(X, **self.options)
+        if self.name == "coverage":
+            return coverage(y, regions, classes=classes)
+        return -(width(regions) if self.name == "width" else interval_score(y, regions, **self.options))
+
+
+def _against(y: Any, intervals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if intervals.ndim < 2 or intervals.shape[-1] != 2:
+        raise ValueError(f"intervals must have shape [N, ..., 2]; got {list(intervals.shape)}")
+    lower, upper = intervals.double().unbind(-1)
+    return match_targets(as_tensor(y, like=lower), lower.shape), lower, upper
+
+
+def _class_view(y: Any, predictive: Any) -> tuple[Tensor, Tensor]:
+    """Probabilities `[N, K]` and positions `[N]`, from a Predictive or from bare probabilities."""
+    if not isinstance(predictive, ClassPredictive):
+        probs = as_tensor(predictive).double()
+        probs = torch.stack([1 - probs, probs], -1) if probs.ndim == 1 else probs
+        return probs.cpu(), ClassPredictive(probs[None]).positions(y).cpu()
+    probs = predictive.as_tensors().probs
+    return probs.flatten(0, -2).cpu(), predictive.positions(y).flatten().cpu()
+
+
+def _array(values: Tensor) -> NDArray[Any]:
+    return values.cpu().numpy()

@@ -1,0 +1,122 @@
+"""An ensemble's members as one module, whose output is `[M, N, ...]`."""
+
+import copy
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+
+class Stacked(nn.Module):
+    """Marks a layer that puts the axis of opinions in front of the rows."""
+
+
+class StackedLinear(Stacked):
+    """M linear layers in one product: `[N, in]` or `[M, N, in]` to `[M, N, out]`.
+
+    >>> StackedLinear(3, 5, members=4)(torch.zeros(2, 3)).shape
+    torch.Size([4, 2, 5])
+    """
+
+    def __init__(self, n_in: int, n_out: int, *, members: int) -> None:
+        super().__init__()
+        bound = n_in**-0.5
+        self.weight = nn.Parameter(torch.empty(members, n_in, n_out).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(members, 1, n_out).uniform_(-bound, bound))
+
+    @classmethod
+    def of(cls, layers: Sequence[nn.Linear]) -> Self:
+        with torch.device("meta"):
+            stacked = cls(layers[0].in_features, layers[0].out_features, members=len(layers))
+        stacked.weight = nn.Parameter(torch.stack([layer.weight.detach().T for layer in layers]))
+        stacked.bias = nn.Parameter(torch.stack([layer.bias.detach()[None] for layer in layers]))
+        return stacked
+
+    def forward(self, x: Tensor) -> Tensor:
+        members, n_in, _ = self.weight.shape
+        if x.ndim not in (2, 3) or x.shape[-1] != n_in:
+            raise ValueError(f"the layer takes rows of {n_in} inputs; got shape {list(x.shape)}")
+        return torch.baddbmm(self.bias, x.expand(members, -1, -1), self.weight)
+
+    def extra_repr(self) -> str:
+        return "{1}, {2}, members={0}".format(*self.weight.shape)
+
+
+class Members(Stacked):
+    """Any networks, run in turn."""
+
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.networks, self.members = nn.ModuleList(networks), len(networks)
+
+    def forward(self, x: Any) -> Tensor:
+        return torch.stack([network(x) for network in self.networks])
+
+
+class _Fused(Stacked):
+    """A perceptron's own code, over stacked weights."""
+
+    def __init__(self, layers: nn.Module, members: int) -> None:
+        super().__init__()
+        self.layers, self.members = layers, members
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Every layer acts on the last axis, so any others can ride along with the rows.
+        output: Tensor = self.layers(x.flatten(0, -2).expand(self.members, -1, -1))
+        return output.unflatten(1, x.shape[:-1])
+
+
+_ACTIVATIONS = "ELU GELU Identity LeakyReLU Mish ReLU ReLU6 SELU SiLU Sigmoid Softplus Tanh Dropout"
+_ELEMENTWISE_LAYERS = {getattr(nn, name) for name in _ACTIVATIONS.split()}
+_ELEMENTWISE_FUNCTIONS = {"relu", "silu", "gelu", "elu", "leaky_relu", "softplus", "tanh"}
+_ELEMENTWISE_FUNCTIONS |= {"sigmoid", "sin", "cos", "exp", "add", "sub", "mul"}
+
+
+def stack(networks: Sequence[nn.Module]) -> Stacked:
+    """Copies of `networks` as one module. Perceptrons of one shape are fused; others take turns."""
+    copies = [copy.deepcopy(network) for network in networks]
+    descriptions = {_describe_perceptron(network) for network in copies}
+    if len(descriptions) > 1 or None in descriptions:
+        return Members(copies)
+    fused = fx.symbolic_trace(copies[0])
+    for name, layer in list(fused.named_modules()):
+        if isinstance(layer, nn.Linear):
+            layers: list[Any] = [network.get_submodule(name) for network in copies]
+            fused.add_submodule(name, StackedLinear.of(layers))
+    return _Fused(fused, len(copies))
+
+
+def _describe_perceptron(network: nn.Module) -> str | None:
+    """The network's code and layers, or None if an axis of members could change what it does."""
+    hooked = any(m._forward_hooks or m._forward_pre_hooks for m in network.modules())
+    weights = [weight for _, weight in network.named_parameters(remove_duplicate=False)]
+    if hooked or len(set(weights)) < len(weights) or not all(w.requires_grad for w in weights):
+        return None
+    descriptions = set()
+    for training in (False, True):
+        try:
+            traced = fx.symbolic_trace(network.train(training))
+        except Exception:  # Tracing runs the user's code on stand-ins, which can fail in any way.
+            return None
+        if not all(_ignores_leading_axes(node, traced) for node in traced.graph.nodes):
+            return None
+        descriptions.add(f"{traced.code}{list(traced.children())}{[w.dtype for w in weights]}")
+    return descriptions.pop() if len(descriptions) == 1 else None
+
+
+def _ignores_leading_axes(node: fx.Node, traced: fx.GraphModule) -> bool:
+    if node.op == "call_module":
+        layer = traced.get_submodule(str(node.target))
+        if type(layer) is nn.Linear:
+            return layer.bias is not None
+        return type(layer) in _ELEMENTWISE_LAYERS
+    if node.op in ("call_function", "call_method"):
+        name = getattr(node.target, "__name__", node.target)
+        ours = node.op == "call_method" or any(
+            node.target is getattr(home, name, None) for home in (torch, functional, operator)
+        )
+        return ours and name in _ELEMENTWISE_FUNCTIONS
+    return node.op in ("placeholder", "output")
