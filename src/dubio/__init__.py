@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from dubio.loading import load
     from dubio.model import Model, ensemble
     from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+    from dubio.tabular.cells import Dialect
     from dubio.tabular.classifier import Classifier
     from dubio.tabular.regressor import Regressor
     from dubio.training import DivergenceError, History, Soap, fit
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ClassPredictive",
     "Classifier",
+    "Dialect",
     "DivergenceError",
     "History",
     "Model",
@@ -37,6 +39,7 @@ _HOMES = {
     "loading": ["load"],
     "model": ["Model", "ensemble"],
     "predictive": ["ClassPredictive", "Predictive", "RegressionPredictive"],
+    "tabular.cells": ["Dialect"],
     "tabular.classifier": ["Classifier"],
     "tabular.regressor": ["Regressor"],
     "training": ["DivergenceError", "History", "Soap", "fit"],

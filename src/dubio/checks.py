@@ -30,6 +30,14 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
+def check_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"cannot use the device {device!r}: {cause}") from None
+
+
 def check_finite(name: str, values: Tensor) -> None:
     bad = ~torch.atleast_1d(values).isfinite()
     if bad.any():

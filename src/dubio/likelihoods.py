@@ -29,6 +29,7 @@ __all__ = [
 Scale = Literal["predicted", "learned"] | float
 
 _MIN_STD = 1e-5
+_NARROWEST_SHARE = 0.05
 
 
 class Likelihood(nn.Module, ABC):
@@ -168,7 +169,10 @@ class NormalMixture(RegressionLikelihood):
 
     def mixture(self, output: Tensor) -> Mixture:
         logits, mean, raw = self._split(output, 3 * self.components).chunk(3, dim=1)
-        return Mixture(families.Normal(mean, _positive(raw)), logits.log_softmax(1))
+        log_weights, std = logits.log_softmax(1), _positive(raw)
+        # Without a floor, one component can win any likelihood by collapsing on a repeated value.
+        floor = _NARROWEST_SHARE * (log_weights.exp() * std).sum(1, keepdim=True)
+        return Mixture(families.Normal(mean, std + floor), log_weights)
 
 
 class Poisson(RegressionLikelihood):

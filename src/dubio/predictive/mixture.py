@@ -113,17 +113,11 @@ class Mixture:
         family = drawn.components.apply(lambda values: values.gather(1, part)[:, 0])
         return family.at_probit(torch.empty_like(family.mean).normal_(generator=generator))
 
-    def adjusted(
-        self,
-        *,
-        shift: Tensor | float = 0.0,
-        noise: Tensor | float = 1.0,
-        disagreement: float = 1.0,
-    ) -> Self:
-        """Moved by `shift`, with the spread within and between opinions each multiplied."""
+    def adjusted(self, *, noise: Tensor | float = 1.0, disagreement: float = 1.0) -> Self:
+        """With the spread within each opinion, and that between opinions, multiplied."""
         family = self.components
         assert isinstance(family, Symmetric)
         own = (self.log_weights.exp() * family.mean).sum(1, keepdim=True)
         centre = own.mean(0)
-        mean = centre + shift + (own - centre) * disagreement + (family.mean - own) * noise
+        mean = centre + (own - centre) * disagreement + (family.mean - own) * noise
         return replace(self, components=replace(family, mean=mean, std=family.std * noise))

@@ -1,0 +1,85 @@
+"""Classes from a table, with sets."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import DataConversionWarning
+
+from dubio.checks import listed
+from dubio.tabular import cells
+from dubio.tabular.estimator import Estimator
+from dubio.tabular.frames import as_targets
+from dubio.tabular.outcomes import Classes
+
+MAX_CLASSES = 1000
+
+
+class Classifier(ClassifierMixin, Estimator[Classes]):  # type: ignore[misc]
+    """Predicts a class from a NumPy, pandas or polars table. Its options are `Regressor`'s."""
+
+    def __init__(
+        self,
+        method: str = "ensemble",
+        *,
+        categorical: Any = None,
+        dialect: cells.Dialect | None = None,
+        device: Any = "cpu",
+        random_state: Any = 0,
+    ) -> None:
+        self.method = method
+        self.categorical = categorical
+        self.dialect = dialect
+        self.device = device
+        self.random_state = random_state
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The likeliest label, `[N]`."""
+        positions = self._answer(X, lambda predictive: predictive.probs.argmax(1))
+        labels: NDArray[Any] = self.classes_[positions]
+        return labels
+
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        """`[N, K]`, with columns in the order of `classes_`."""
+        return self._answer(X, lambda predictive: predictive.probs)
+
+    def predict_set(self, X: Any, level: float = 0.9) -> NDArray[np.bool_]:
+        """Conformal sets, `[N, K]` booleans in the order of `classes_`. None is empty."""
+        conformal = self._fitted().conformal
+        return self._answer(X, lambda predictive: conformal.label_set(predictive, level))
+
+    @property
+    def classes_(self) -> NDArray[Any]:
+        return self._fitted().outcomes.classes
+
+    def _read_targets(self, y: Any) -> pd.DataFrame:
+        targets = as_targets(y)
+        if targets.shape[1] != 1:
+            raise ValueError(f"a Classifier takes one column of labels; y has {targets.shape[1]}")
+        if isinstance(y, np.ndarray) and y.ndim == 2:
+            message = "A column-vector y was passed when a 1d array was expected; it is flattened"
+            warnings.warn(message, DataConversionWarning, stacklevel=4)
+        return targets
+
+    def _infer_outcomes(self, targets: pd.DataFrame) -> Classes:
+        name = targets.columns[0]
+        try:
+            labels = sorted(targets[name].unique().tolist())
+        except TypeError:
+            raise ValueError(f"the labels in {name!r} mix text and numbers; use one kind") from None
+        if any(isinstance(label, float) and not label.is_integer() for label in labels):
+            raise ValueError(
+                f"Unknown label type: {name!r} holds continuous values such as "
+                f"{listed(labels[-3:])}; use regression, or give the labels as text"
+            )
+        if len(labels) == 1:
+            raise ValueError(f"{name!r} has one class, {labels[0]!r}; at least two are needed")
+        if len(labels) > MAX_CLASSES:
+            raise ValueError(f"{name!r} has {len(labels):,} classes; the limit is {MAX_CLASSES:,}")
+        if not isinstance(labels[0], str | int | float):
+            raise ValueError(f"labels must be text, whole numbers or booleans; got {labels[0]!r}")
+        dtype = object if isinstance(labels[0], str) else np.asarray(labels).dtype
+        return Classes(name, labels, np.dtype(dtype).str)

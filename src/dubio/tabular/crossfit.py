@@ -1,0 +1,107 @@
+"""Training a table network whose members each hold out a fold."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from dubio.model import Model, in_mode
+from dubio.tabular.folds import Folds
+from dubio.tabular.network import FrozenNetwork, Shape, TableNetwork
+from dubio.tabular.problem import Problem
+from dubio.training import Soap, fit
+
+PER_FOLD = 2
+_FINAL_MEMBERS = 8
+_CHECKS, _PATIENCE = 20, 4
+_ROWS_PER_CHECK = 1500
+
+
+@dataclass(frozen=True)
+class Recipe:
+    width: int
+    waves: int
+    frequency: float
+    steps: int
+    batch_size: int
+    lr: float
+    weight_decay: float = 0.01
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class CrossFit:
+    """`outputs` (`[2, len(rows), P]`) come from the members that held out `rows`.
+
+    `loss` is their mean negative log-likelihood, and `peak` how far into training it was least.
+    """
+
+    network: FrozenNetwork
+    rows: Tensor
+    outputs: Tensor
+    loss: float
+    peak: float
+
+
+def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> CrossFit:
+    """`extra` holds more inputs for each row."""
+    folds, device = problem.folds, problem.device
+    scoring = torch.arange(folds.count).repeat(PER_FOLD)
+    # In time order each fold lacks the latest rows, so other members, trained on all, predict.
+    member_folds = torch.cat([scoring, torch.full([_FINAL_MEMBERS * folds.ordered], -1)])
+    x = problem.x if extra is None else torch.cat([problem.x, extra], 1)
+    shape = Shape(
+        members=len(member_folds),
+        width=recipe.width,
+        n_outputs=problem.head.n_outputs,
+        waves=recipe.waves,
+        frequency=recipe.frequency,
+        n_extra=x.shape[1] - problem.x.shape[1],
+        dropout=recipe.dropout,
+    )
+    likelihood, y = problem.objective()
+    network = TableNetwork(problem.layout, shape)
+    filled = x.where(~x.isnan(), network.stand_ins[0]).to(device)
+    model = Model(network, likelihood).to(device)
+    x, y, weight = x.to(device), y.to(device), problem.weight.to(device)
+
+    def held_out_loss(rows: Tensor, outputs: Tensor) -> float:
+        log_probs = likelihood.log_prob(outputs, y[rows]).logsumexp(0) - math.log(len(outputs))
+        return -float(log_probs @ weight[rows] / weight[rows].sum())
+
+    history = fit(
+        model,
+        filled,
+        y,
+        weight=folds.trains(member_folds).to(device) * weight[:, None],
+        steps=recipe.steps,
+        batch_size=recipe.batch_size,
+        optimizer=partial(Soap, lr=recipe.lr, weight_decay=recipe.weight_decay),
+        validation=lambda m: held_out_loss(*_out_of_fold(m, x, folds, member_folds, _ROWS_PER_CHECK)),
+        checks=_CHECKS,
+        patience=_PATIENCE,
+        averaging=0.9,
+        seed=int(torch.randint(2**31, ())),
+    )
+    rows, outputs = _out_of_fold(model, x, folds, member_folds)
+    kept = member_folds < 0 if folds.ordered else member_folds >= 0
+    state = {name: value.cpu()[kept] for name, value in network.state_dict().items()}
+    frozen = FrozenNetwork(problem.layout, replace(shape, members=int(kept.sum())), state)
+    peak = history.best_step / recipe.steps
+    return CrossFit(frozen, rows, outputs.cpu(), held_out_loss(rows, outputs), peak)
+
+
+def _out_of_fold(
+    model: Model, x: Tensor, folds: Folds, member_folds: Tensor, limit: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each member runs on its own fold alone, all in one pass."""
+    scored = [folds.scored(fold) for fold in range(folds.count)]
+    thinned = [rows[:: math.ceil(len(rows) / (limit or len(rows)))] for rows in scored]
+    table = pad_sequence(thinned, batch_first=True, padding_value=-1)
+    with torch.no_grad(), in_mode(model, training=False):
+        outputs = torch.cat([model(x[rows]) for rows in table[member_folds].split(256, 1)], 1)
+    by_fold = outputs[: PER_FOLD * folds.count].unflatten(0, (PER_FOLD, folds.count))
+    return table[table >= 0], by_fold[:, table >= 0]

@@ -1,0 +1,104 @@
+"""Cross-fitting: every row trains some members, and is scored by members that never saw it."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dubio.checks import as_tensor
+
+MIN_ROWS = 5
+_LARGE = 5000
+_MAX_FOLD_ROWS = 10_000
+_SLICES_PER_PART = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Folds:
+    """Rows fall into parts. Fold f is scored on part f, for f below `count`.
+
+    It trains on every other part or, if `ordered`, on the parts above f, which are earlier in time.
+    `slices` is a finer division for finding neighbours. Related rows share a part and a slice.
+    """
+
+    parts: Tensor
+    slices: Tensor
+    count: int
+    ordered: bool = False
+
+    @classmethod
+    def shuffled(cls, units: Tensor, strata: Tensor | None = None) -> Self:
+        """Deal out `units`, the sets of related rows, evenly by size and then by `strata`."""
+        sizes = units.bincount()
+        large = len(units) >= _LARGE and len(sizes) >= 100
+        n_parts = max(8, len(units) // _MAX_FOLD_ROWS) if large else min(5, len(sizes))
+        n_parts = min(n_parts, len(sizes))
+        order = torch.randperm(len(sizes))
+        if strata is not None:
+            of_units = torch.zeros_like(sizes).scatter_reduce(0, units, strata, "amax")
+            order = order[of_units[order].argsort(stable=True)]
+        order = order[sizes[order].log2().floor().argsort(stable=True, descending=True)]
+        turn = order.argsort()[units]
+        # Where only some parts are scored, they must not be the ones dealt the largest units.
+        parts = torch.randperm(n_parts)[turn % n_parts]
+        slices = turn % (min(n_parts, 8) * _SLICES_PER_PART)
+        return cls(parts, slices, 4 if large else n_parts)
+
+    @classmethod
+    def in_time(cls, times: Tensor) -> Self:
+        """The later half is cut into four parts. Rows of one moment stay together."""
+        size = min(len(times) / 8, _MAX_FOLD_ROWS)
+        later = len(times) - torch.searchsorted(times.sort().values, times, right=True)
+        parts = (later / size).long().clamp(max=4).unique(return_inverse=True)[1]
+        if not parts.any():
+            raise ValueError("time needs at least two different values, with rows at each")
+        return cls(parts, parts, int(parts.max()), ordered=True)
+
+    def trains(self, fold: Tensor) -> Tensor:
+        """`[N, len(fold)]`: which rows each of these folds trains on. Fold -1 trains on all."""
+        return self.parts[:, None] > fold if self.ordered else self.parts[:, None] != fold
+
+    def scored(self, fold: int) -> Tensor:
+        return (self.parts == fold).nonzero()[:, 0]
+
+
+def related_rows(x: Tensor, y: Tensor, groups: Any, *, discrete: bool) -> Tensor:
+    """Number the rows so that copies, and rows of one group, share a number."""
+    units = _copies(x, y, discrete)
+    if groups is None:
+        return units
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    labels = pd.factorize(groups, use_na_sentinel=False)[0]
+    if labels.max() < 1:
+        raise ValueError("groups needs at least two different values, so that one can be held out")
+    links = (np.ones(len(x)), (labels, labels.max() + 1 + units.numpy()))
+    size = links[1][1].max() + 1
+    joined = connected_components(coo_array(links, shape=(size, size)), directed=False)[1][labels]
+    # Values that repeat by chance can chain every group to every other.
+    chained = np.bincount(joined).max() > max(2 * np.bincount(labels).max(), len(x) / 10)
+    return as_tensor(pd.factorize(labels if chained or not joined.any() else joined)[0])
+
+
+def same_rows(*columns: Tensor) -> Tensor:
+    """Number the rows from zero, so that equal rows share a number."""
+    joined = torch.cat([part.reshape(len(part), -1).float() for part in columns], 1)
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(joined.numpy()), index=False)
+    return as_tensor(pd.factorize(hashes)[0])
+
+
+def _copies(x: Tensor, y: Tensor, discrete: bool) -> Tensor:
+    inputs = same_rows(x)
+    units = same_rows(inputs // 4096, inputs % 4096, y)
+    sizes = units.bincount()[units]
+    # Where few values are possible, rows repeat by chance. Holding all such rows out together
+    # would leave only the contrary outcomes to learn from.
+    by_chance = sizes > max(len(x) / 10, 1)
+    if discrete:
+        by_chance |= inputs.bincount()[inputs] > sizes
+    units = units.where(~by_chance, torch.arange(len(x)) + len(x))
+    return units.unique(return_inverse=True)[1]

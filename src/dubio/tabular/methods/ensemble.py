@@ -1,0 +1,99 @@
+"""The default method: deep ensembles, with the recipe chosen by held-out likelihood.
+
+A flexible recipe always runs. If it overfits early, a gentle one follows. If nearby rows foretell
+its errors, one that is shown their outcomes follows. Those that score about as well as the best
+are pooled.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.storage import storable
+from dubio.tabular.crossfit import CrossFit, Recipe, cross_fit
+from dubio.tabular.local import Neighbourhood, Survey
+from dubio.tabular.network import FrozenNetwork
+from dubio.tabular.problem import Head, Problem, Trained
+
+_EARLY_PEAK = 0.3
+_WORTH_A_LOOK = 0.1
+_ABOUT_AS_GOOD = 0.02
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    head: Head
+    networks: list[FrozenNetwork]
+    neighbourhood: Neighbourhood | None
+
+    def predict(self, x: Tensor) -> Predictive:
+        wider = x
+        if self.neighbourhood is not None:
+            wider = torch.cat([x, self.neighbourhood(self.networks[0].layout.places(x))], 1)
+        outputs = [network(wider if network.shape.n_extra else x) for network in self.networks]
+        return self.head.likelihood().predictive(torch.cat(outputs))
+
+
+def flexible_recipe(problem: Problem) -> Recipe:
+    rows, head = len(problem), problem.head
+    width = 64 if rows < 20_000 else 96
+    return Recipe(
+        width=min(max(width, 6 * head.size), 192),
+        waves=min(6, 256 // max(problem.layout.n_numbers, 1)),
+        frequency=1.5,
+        steps=int(min(max(640 * (rows / 1000) ** 0.35, 200), 5000)),
+        batch_size=128 if rows < 4000 else 256 if rows < 150_000 else 1024,
+        lr=0.01 if head.classifies else 0.02,
+        weight_decay=0.2 if head.classifies else 0.01,
+    )
+
+
+def gentle_recipe(problem: Problem, flexible: Recipe, peak: float) -> Recipe:
+    steps = max(int(flexible.steps * min(3 * peak, 0.7)), 150)
+    if problem.head.classifies:
+        return replace(flexible, steps=steps, lr=0.003, dropout=0.3)
+    return replace(flexible, steps=steps, lr=0.01, frequency=0.2, waves=min(flexible.waves, 3))
+
+
+def train(problem: Problem) -> Trained:
+    recipe = flexible_recipe(problem)
+    fits = [cross_fit(problem, recipe)]
+    if fits[0].peak <= _EARLY_PEAK:
+        fits.append(cross_fit(problem, gentle_recipe(problem, recipe, fits[0].peak)))
+    local = _neighbours_if_of_use(problem, min(fits, key=lambda fit: fit.loss))
+    if local is not None:
+        fits.append(cross_fit(problem, recipe, extra=local[1]))
+    least = min(fit.loss for fit in fits)
+    if __import__("os").environ.get("DBG"): print("   ", [(round(f.loss, 3), round(f.peak, 2), f.network.shape.n_extra) for f in fits])
+    fits = [fit for fit in fits if fit.loss <= least + _ABOUT_AS_GOOD]
+    networks = [fit.network for fit in fits]
+    neighbourhood = local[0] if local is not None and networks[-1].shape.n_extra else None
+    held_out = as_if_whole(problem.head, torch.cat([fit.outputs for fit in fits]), networks)
+    return Trained(Ensemble(problem.head, networks, neighbourhood), fits[0].rows, held_out)
+
+
+def as_if_whole(head: Head, outputs: Tensor, networks: list[FrozenNetwork]) -> Predictive:
+    """Held-out predictions, widened for coming from only a few members.
+
+    The mean of G members is further from the truth than that of all M, and G members show less of
+    their spread. Left alone, both errors would be put down to noise.
+    """
+    predictive = head.likelihood().predictive(outputs.double())
+    if not isinstance(predictive, RegressionPredictive):
+        return predictive
+    few, whole = len(outputs), sum(network.shape.members for network in networks)
+    growth = (1 + 1 / few - 2 / whole) * few / (few - 1)
+    return replace(predictive, mixture=predictive.mixture.adjusted(disagreement=growth**0.5))
+
+
+def _neighbours_if_of_use(problem: Problem, fit: CrossFit) -> tuple[Neighbourhood, Tensor] | None:
+    predictive = problem.head.likelihood().predictive(fit.outputs)
+    if isinstance(predictive, ClassPredictive) or (survey := Survey.of(problem)) is None:
+        return None
+    fitted = predictive.members.mean(0).reshape(len(fit.rows), -1)
+    explained = survey.explained(fit.rows, problem.values()[fit.rows] - fitted)
+    if __import__("os").environ.get("DBG"): print("    explained", round(explained, 3))
+    return survey.finish() if explained > _WORTH_A_LOOK else None

@@ -1,0 +1,115 @@
+"""The network for tables: M perceptrons over the raw inputs and learned waves of each number."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dubio.nn import Stacked, StackedLinear
+from dubio.storage import storable
+from dubio.tabular.encoder import Layout
+
+_CODE_SIZE = 4
+_LOWEST_FREQUENCY = 0.05
+
+
+@storable
+@dataclass(frozen=True)
+class Shape:
+    """`waves` for each number start at up to `frequency` cycles a standard deviation.
+
+    `n_extra` more inputs follow the encoded ones.
+    """
+
+    members: int
+    width: int
+    n_outputs: int
+    waves: int
+    frequency: float
+    n_extra: int = 0
+    dropout: float = 0.0
+
+
+class TableNetwork(Stacked):
+    """`[N, columns]`, or `[M, N, columns]` for each member's own rows, to `[M, N, outputs]`.
+
+    The waves are the periodic embeddings of Gorishniy et al. (2022). Every tensor in the state
+    has the members on its first axis.
+    """
+
+    stand_ins: Tensor
+
+    def __init__(self, layout: Layout, shape: Shape) -> None:
+        super().__init__()
+        self.layout, self.shape, members = layout, shape, shape.members
+        bands = torch.logspace(
+            math.log10(_LOWEST_FREQUENCY), math.log10(shape.frequency), shape.waves
+        ).repeat_interleave(layout.n_numbers)
+        self.frequencies = nn.Parameter(torch.randn(members, 1, len(bands)) * bands * math.tau)
+        self.phases = nn.Parameter(torch.rand(members, 1, len(bands)) * math.tau)
+        self.levels = nn.Parameter(torch.randn(members, sum(layout.code_sizes) * _CODE_SIZE) * 0.1)
+        n_inputs = layout.n_plain + shape.n_extra + len(bands) + len(layout.code_sizes) * _CODE_SIZE
+        sizes = [n_inputs, shape.width, shape.width, shape.n_outputs]
+        self.layers = nn.ModuleList(StackedLinear(*pair, members=members) for pair in pairwise(sizes))
+        own = layout.stand_ins[[member % len(layout.stand_ins) for member in range(members)]]
+        self.register_buffer("stand_ins", functional.pad(own, (0, shape.n_extra))[:, None].float())
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.embed(x)
+        *inner, last = self.layers
+        for layer in inner:
+            hidden = functional.silu(layer(hidden))
+            if self.training and self.shape.dropout:
+                # Members share the mask, since drawing it costs more than the layer does.
+                kept = torch.rand_like(hidden[0]) > self.shape.dropout
+                hidden = hidden * (kept / (1 - self.shape.dropout))
+        output: Tensor = last(hidden)
+        return output
+
+    def embed(self, x: Tensor) -> Tensor:
+        layout = self.layout
+        if not self.training and x.isnan().any():
+            x = torch.where(x.isnan(), self.stand_ins, x)
+        end = layout.n_plain + len(layout.code_sizes)
+        numbers = x[..., : layout.n_numbers].tile(self.shape.waves)
+        waves = torch.addcmul(self.phases, numbers, self.frequencies).cos()
+        parts = [x[..., : layout.n_plain], x[..., end:], waves]
+        if layout.code_sizes:
+            parts.append(self._look_up(x[..., layout.n_plain : end].long()))
+        return torch.cat([part.expand(len(waves), -1, -1) for part in parts], -1)
+
+    def _look_up(self, codes: Tensor) -> Tensor:
+        members = len(self.levels)
+        places = (codes + self._starts.to(codes.device))[..., None] * _CODE_SIZE
+        places = (places + torch.arange(_CODE_SIZE, device=codes.device)).flatten(-2)
+        found = self.levels.gather(1, places.expand(members, -1, -1).flatten(1))
+        return found.view(members, *places.shape[-2:])
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        starts = [0, *accumulate(self.layout.code_sizes[:-1])]
+        return torch.tensor(starts, device=self.levels.device)
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class FrozenNetwork:
+    """A trained `TableNetwork`. It runs in float64, so that no answer depends on its batch."""
+
+    layout: Layout
+    shape: Shape
+    state: dict[str, Tensor]
+
+    @cached_property
+    def module(self) -> TableNetwork:
+        with torch.device("meta"):
+            network = TableNetwork(self.layout, self.shape)
+        network.load_state_dict({k: v.double() for k, v in self.state.items()}, assign=True)
+        return network.eval().requires_grad_(False)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([self.module(chunk) for chunk in x.split(256)], 1)

@@ -1,0 +1,134 @@
+"""The target's side of a model: from outcomes to what a method trains on, and back."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dubio import calibration, metrics
+from dubio.checks import as_tensor
+from dubio.conformal import Conformal
+from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.predictive.target_map import TargetMap
+from dubio.storage import storable
+from dubio.tabular import target
+from dubio.tabular.problem import Head, Problem, Trained
+
+Scores = dict[str, tuple[float, float]]
+
+_SCORED_ROWS = 2000
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Quantities:
+    """Numeric targets. `noise` multiplies each one's aleatoric spread."""
+
+    names: list[str]
+    likelihood: str
+    target_map: TargetMap
+    noise: Tensor
+
+    @property
+    def head(self) -> Head:
+        return Head(target.NOISE_SHAPES[self.likelihood], len(self.names))
+
+    @property
+    def discrete(self) -> bool:
+        """Whether outcomes can repeat by chance."""
+        return bool(self.target_map.whole.all())
+
+    def observed(self, targets: pd.DataFrame) -> NDArray[np.float64]:
+        if set(targets.columns) == set(self.names):
+            targets = targets[self.names]
+        values: NDArray[np.float64] = targets.to_numpy(dtype=float)
+        return values[:, 0] if values.shape[1] == 1 else values
+
+    def latent(self, targets: pd.DataFrame) -> tuple[Tensor, Tensor]:
+        return target.spans(self.target_map, as_tensor(self.observed(targets)))
+
+    def calibrated(self, problem: Problem, trained: Trained) -> Self:
+        held_out, rows = trained.held_out, trained.rows
+        assert isinstance(held_out, RegressionPredictive)
+        assert problem.spans is not None
+        return replace(
+            self, noise=calibration.fit_noise(held_out, problem.spans[rows], problem.weight[rows])
+        )
+
+    def finish(self, latent: Predictive) -> Predictive:
+        assert isinstance(latent, RegressionPredictive)
+        return replace(calibration.with_noise(latent, self.noise), target_map=self.target_map)
+
+    def scores(self, held_out: Any, y: NDArray[Any], rows: Tensor, conformal: Conformal) -> Scores:
+        some = torch.randperm(len(rows))[:_SCORED_ROWS]
+        held_out, truth = held_out[some].as_arrays(), y[rows[some].numpy()]
+        # The baseline predicts the training outcomes' own distribution for every row.
+        levels = (np.arange(200) + 0.5) / 200
+        misses = truth[..., None] - np.moveaxis(np.quantile(y, levels, axis=0), 0, -1)
+        return {
+            "RMSE": (_rms(truth - held_out.mean), _rms(truth - y.mean(0))),
+            "CRPS": (metrics.crps(truth, held_out), 2 * np.mean(misses * (levels - (misses < 0)))),
+            "width of 90% interval": (
+                metrics.width(conformal.interval(held_out, 0.9)),
+                np.diff(np.quantile(y, [0.05, 0.95], axis=0), axis=0).mean(),
+            ),
+        }
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """A target's labels in order, their NumPy type, and the temperature that divides the logits."""
+
+    name: str
+    labels: list[Any]
+    dtype: str
+    temperature: float = 1.0
+
+    discrete = True
+
+    @cached_property
+    def classes(self) -> NDArray[Any]:
+        return np.array(self.labels, dtype=self.dtype)
+
+    @property
+    def head(self) -> Head:
+        return Head("classes", len(self.labels))
+
+    def observed(self, targets: pd.DataFrame) -> NDArray[Any]:
+        values: NDArray[Any] = targets.iloc[:, 0].to_numpy()
+        return values
+
+    def latent(self, targets: pd.DataFrame) -> tuple[Tensor, None]:
+        return as_tensor(pd.Index(self.classes).get_indexer(self.observed(targets))), None
+
+    def calibrated(self, problem: Problem, trained: Trained) -> Self:
+        held_out, rows = trained.held_out, trained.rows
+        assert isinstance(held_out, ClassPredictive)
+        temperature = calibration.fit_temperature(held_out, problem.y[rows], problem.weight[rows])
+        return replace(self, temperature=temperature)
+
+    def finish(self, latent: Predictive) -> Predictive:
+        assert isinstance(latent, ClassPredictive)
+        return ClassPredictive(latent.logits / self.temperature, self.classes)
+
+    def scores(self, held_out: Any, y: NDArray[Any], rows: Tensor, conformal: Conformal) -> Scores:
+        truth, shares = y[rows.numpy()], np.sort(pd.Series(y).value_counts(normalize=True))[::-1]
+        right = held_out.probs.argmax(1) == held_out.positions(truth)
+        return {
+            "accuracy": (float(right.double().mean()), shares[0]),
+            "log loss": (metrics.nll(truth, held_out), -shares @ np.log(shares)),
+            "size of 90% set": (
+                metrics.width(conformal.label_set(held_out, 0.9)),
+                float((shares.cumsum() < 0.9).sum() + 1),
+            ),
+        }
+
+
+def _rms(errors: NDArray[np.float64]) -> float:
+    return float(np.sqrt(np.mean(errors**2)))
