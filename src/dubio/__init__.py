@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
     from dubio.tabular.cells import Dialect
     from dubio.tabular.classifier import Classifier
+    from dubio.tabular.reading import read_table
     from dubio.tabular.regressor import Regressor
     from dubio.training import DivergenceError, History, Soap, fit
 
@@ -32,6 +33,7 @@ __all__ = [
     "load",
     "metrics",
     "nn",
+    "read_table",
 ]
 
 # Names resolve on first use, so that `dubio --help` does not wait for torch.
@@ -41,6 +43,7 @@ _HOMES = {
     "predictive": ["ClassPredictive", "Predictive", "RegressionPredictive"],
     "tabular.cells": ["Dialect"],
     "tabular.classifier": ["Classifier"],
+    "tabular.reading": ["read_table"],
     "tabular.regressor": ["Regressor"],
     "training": ["DivergenceError", "History", "Soap", "fit"],
 }

@@ -116,6 +116,11 @@ def calibration_error(y: Any, predictive: Predictive | Any, bins: int = 10) -> f
     `bins` equal bins by their rows. For numbers: the mean gap between a level and the share of
     outcomes under that quantile, over the levels between `bins` equal bins.
     """
+    return float(calibration_gaps(y, predictive, bins).abs().sum())
+
+
+def calibration_gaps(y: Any, predictive: Predictive | Any, bins: int = 10) -> Tensor:
+    """The signed terms of `calibration_error`. Unlike it, they can be averaged over batches."""
     if isinstance(predictive, RegressionPredictive):
         ends = predictive.target_map.preimage(predictive.outcomes(y).cpu())
         like = predictive.mixture.log_weights
@@ -123,12 +128,12 @@ def calibration_error(y: Any, predictive: Predictive | Any, bins: int = 10) -> f
         levels = torch.arange(1, bins, dtype=torch.float64)[:, None] / bins
         # An outcome with a probability of its own counts as spread over that much of the levels.
         under = ((levels - below) / (upto - below).clamp(min=1e-300)).clamp(0, 1)
-        return float((under.mean(1, keepdim=True) - levels).abs().mean())
+        return (under.mean(1) - levels[:, 0]) / len(levels)
     probs, positions = _class_view(y, predictive)
     confidence, chosen = probs.max(-1)
     which = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
-    gaps = torch.bincount(which, confidence - (chosen == positions).double())
-    return float(gaps.abs().sum() / len(positions))
+    gaps = confidence - (chosen == positions).double()
+    return torch.bincount(which, gaps, minlength=bins) / len(positions)
 
 
 def scorer(name: str, **options: Any) -> "_Scorer":

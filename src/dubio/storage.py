@@ -35,14 +35,19 @@ def storable(cls: _Class) -> _Class:
     return cls
 
 
-@contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a path to write to, which takes the place of `path` only once it is complete."""
+def check_writable(path: PathLike) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot write {path}: it is a folder or a device; name a file")
+    return target
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a path to write to, which takes the place of `path` only once it is complete."""
+    target = check_writable(path)
     with TemporaryDirectory(dir=target.parent, prefix=".dubio-") as folder:
         draft = Path(folder, target.name)
         yield draft

@@ -6,11 +6,11 @@ Each distinct value is read once, so the cost follows the distinct values and no
 import re
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date, time
 from decimal import Decimal
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
@@ -38,11 +38,60 @@ _SAMPLE = 2000
 @storable
 @dataclass(frozen=True)
 class Dialect:
-    """How to settle what the cells leave open. `missing` lists values that stand for a gap."""
+    """How to settle what cells of text leave open.
+
+    Args:
+        decimal: The decimal mark, "." or ",". By default the table's own numbers tell.
+        day_first: Whether 03/04/2020 is in April. By default the column's other dates tell.
+        missing: Values that stand for a gap, such as -200.
+    """
 
     decimal: str | None = None
     day_first: bool | None = None
-    missing: list[str] = field(default_factory=list)
+    missing: list[Any] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"the decimal mark must be '.' or ','; got {self.decimal!r}")
+        if not isinstance(self.missing, list | tuple):
+            raise TypeError(f"missing must be a list of values; got {self.missing!r}")
+
+    def settled(self, frame: pd.DataFrame) -> Self:
+        return replace(self, decimal=self.decimal or decimal_mark(frame))
+
+    def blanked(self, values: pd.Series) -> pd.Series:
+        """With a gap for each text that stands for one. Numbers are compared once they are read."""
+        if not self.missing or types.is_numeric_dtype(values):
+            return values
+        codes, texts = keys(values)
+        return values.mask(np.isin(texts, keys(pd.Series(self.missing, dtype=object))[1])[codes])
+
+
+def decimal_mark(frame: pd.DataFrame) -> str | None:
+    """The decimal mark, if some column can be read with only one and no column disagrees."""
+    votes = set()
+    for name in frame.columns[[dtype.kind in "OU" for dtype in frame.dtypes]]:
+        texts = distinct(frame[name].iloc[:: max(len(frame) // 200, 1)])[1]
+        marks = [mark for mark in ".," if all(_number(text, mark) is not None for text in texts)]
+        votes.update(marks if len(marks) == 1 else [])
+    return votes.pop() if len(votes) == 1 else None
+
+
+def reads_two_ways(values: pd.Series) -> str | None:
+    """A cell such as 1,234 in a column of numbers that suits either decimal mark, if there is one."""
+    readings = [(text, _number(text, "."), _number(text, ",")) for text in distinct(values)[1]]
+    if any(None in reading for reading in readings):
+        return None
+    return next((text for text, one, other in readings if abs(one - other) > 0), None)  # type: ignore[operator]
+
+
+def zero_padded(values: pd.Series) -> bool:
+    """Whether the column holds codes such as 007."""
+    return values.dtype.kind in "OU" and any(re.fullmatch(r"0\d+", t) for t in distinct(values)[1])
+
+
+def is_number(text: str) -> bool:
+    return any(_number(text, mark) is not None for mark in ".,")
 
 
 def distinct(values: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
@@ -60,11 +109,19 @@ def distinct(values: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
     return position[codes], [text for text, keep in zip(texts, kept, strict=False) if keep]
 
 
-def keys(values: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
+def keys(values: pd.Series, *, exact_case: bool = False) -> tuple[NDArray[np.intp], list[str]]:
     """Like `distinct`, but 3, 3.0 and " 3" are one key, as are "Red" and "red". The last is ""."""
     codes, texts = distinct(values)
-    folded = (re.sub(r"^(-?\d+)\.0+$", r"\1", text.casefold()) for text in texts)
+    folded = (re.sub(r"^(-?\d+)\.0+$", r"\1", text if exact_case else text.casefold()) for text in texts)
     return codes, [_TRUTH.get(key, key) for key in folded] + [""]
+
+
+def case_matters(values: pd.Series) -> bool:
+    """Whether short codes differ by case alone, as the genotypes AA, Aa and aa do."""
+    texts = set(distinct(values)[1])
+    folded = {text.casefold() for text in texts}
+    short = all(len(text) <= 2 for text in texts) and not folded <= {"m", "f", "y", "n", "no"}
+    return short and len(folded) < len(texts)
 
 
 def _text(value: Any) -> str:
@@ -81,11 +138,16 @@ class NumberStyle:
     decimal: str = "."
     missing: list[float] = field(default_factory=list)
 
-    def read(self, values: pd.Series, name: str) -> Floats:
-        numbers = _plain_numbers(values, name, self.decimal)
+    def read(self, values: pd.Series, name: str, decimal: str | None = None) -> Floats:
+        """`decimal` is the mark that the rest of this table uses, which may not be training's."""
+        decimal = decimal or self.decimal
+        numbers = _plain_numbers(values, name, decimal)
         if numbers is None:
             codes, texts = distinct(values)
-            parsed = [_number(text, self.decimal) for text in texts]
+            parsed = [_number(text, decimal) for text in texts]
+            if None in parsed:
+                other = [_number(text, "," if decimal == "." else ".") for text in texts]
+                parsed = parsed if None in other else other
             if None in parsed:
                 _refuse(name, "numbers", values, codes == parsed.index(None))
             numbers = np.array([*parsed, np.nan], dtype=float)[codes]
@@ -97,7 +159,7 @@ class NumberStyle:
 
 def number_style(values: pd.Series, name: str, dialect: Dialect) -> NumberStyle | None:
     """How the column writes numbers, or None if it holds something else."""
-    sentinels = [_number(text, ".") or _number(text, ",") for text in dialect.missing]
+    sentinels = [_number(str(value), "," if "," in str(value) else ".") for value in dialect.missing]
     missing = [number for number in sentinels if number is not None]
     if _plain_numbers(values, name, dialect.decimal or ".") is not None:
         return NumberStyle(dialect.decimal or ".", missing)

@@ -82,4 +82,4 @@ class Classifier(ClassifierMixin, Estimator[Classes]):  # type: ignore[misc]
         if not isinstance(labels[0], str | int | float):
             raise ValueError(f"labels must be text, whole numbers or booleans; got {labels[0]!r}")
         dtype = object if isinstance(labels[0], str) else np.asarray(labels).dtype
-        return Classes(name, labels, np.dtype(dtype).str)
+        return Classes([name], labels, np.dtype(dtype).str)

@@ -34,8 +34,8 @@ class Number:
     def describe(self) -> str:
         return "number"
 
-    def numbers(self, values: pd.Series) -> Floats:
-        return self.style.read(values, self.name)[:, None]
+    def numbers(self, values: pd.Series, decimal: str | None = None) -> Floats:
+        return self.style.read(values, self.name, decimal)[:, None]
 
 
 @storable
@@ -50,7 +50,7 @@ class Date:
     def describe(self) -> str:
         return "date"
 
-    def numbers(self, values: pd.Series) -> Floats:
+    def numbers(self, values: pd.Series, decimal: str | None = None) -> Floats:
         seconds = self.style.read(values, self.name)[:, None]
         angles = 2 * np.pi * seconds / np.array([_CYCLES[cycle] for cycle in self.cycles])
         return np.hstack([seconds, np.sin(angles), np.cos(angles)])
@@ -67,7 +67,7 @@ class Text:
     def describe(self) -> str:
         return f"text ({len(self.words)} common words)"
 
-    def numbers(self, values: pd.Series) -> Floats:
+    def numbers(self, values: pd.Series, decimal: str | None = None) -> Floats:
         codes, texts = cells.distinct(values)
         rows = [[np.log1p(len(t)), *map(_words(t).__contains__, self.words)] for t in texts]
         return np.array([*rows, [np.nan] * (1 + len(self.words))], dtype=float)[codes]
@@ -81,6 +81,7 @@ class Category:
     name: str
     levels: list[str]
     rare: list[str]
+    exact_case: bool
 
     @property
     def size(self) -> int:
@@ -91,7 +92,7 @@ class Category:
 
     def codes(self, values: pd.Series) -> NDArray[np.intp]:
         """-1 for a value that training never saw."""
-        codes, keys = cells.keys(values)
+        codes, keys = cells.keys(values, exact_case=self.exact_case)
         found = pd.Index(self.levels + self.rare, dtype=object).get_indexer(keys)
         known: NDArray[np.intp] = np.minimum(found, len(self.levels))[codes]
         return known
@@ -113,6 +114,7 @@ Column = Number | Date | Text | Category | Ignored
 def infer(
     name: str, values: pd.Series, *, categorical: bool = False, dialect: cells.Dialect
 ) -> Column:
+    values = dialect.blanked(values)
     if categorical or isinstance(values.dtype, pd.CategoricalDtype):
         return _category(name, values)
     if (style := cells.number_style(values, name, dialect)) is not None:
@@ -137,6 +139,22 @@ def infer(
     return Ignored(name, "nearly every value differs")
 
 
+def typed(values: pd.Series, dialect: cells.Dialect) -> Any:
+    """The column as numbers or dates if it holds them, and otherwise as tidy text."""
+    name = values.name
+    if isinstance(values.dtype, pd.CategoricalDtype) or values.dtype.kind in "bM":
+        return values
+    if not cells.zero_padded(values) and (style := cells.number_style(values, name, dialect)):
+        numbers = style.read(values, name)
+        if not (abs(numbers) >= 2**53).any():
+            return numbers.astype(np.int64) if (numbers == numbers.round()).all() else numbers
+        return values if values.dtype.kind in "iuf" else numbers
+    if dates := cells.date_style(values, name, dialect):
+        return pd.to_datetime(dates.read(values, name), unit="s").round("us")
+    codes, texts = cells.distinct(values)
+    return np.array([*texts, None], dtype=object)[codes]
+
+
 def moments(values: pd.Series, dialect: cells.Dialect) -> Floats:
     """Numbers or dates, as numbers that put the rows in order."""
     name = values.name
@@ -147,12 +165,13 @@ def moments(values: pd.Series, dialect: cells.Dialect) -> Floats:
 
 
 def _category(name: str, values: pd.Series) -> Category:
-    codes, keys = cells.keys(values)
+    exact_case = cells.case_matters(values)
+    codes, keys = cells.keys(values, exact_case=exact_case)
     counts = pd.Series(np.bincount(codes % len(keys), minlength=len(keys))).groupby(keys).sum()
     counts = counts[counts > 0].sort_values(ascending=False, kind="stable")
     # One row cannot teach what its level means, but together such rows teach what rare means.
     own = min(int((counts > 1).sum()), MAX_LEVELS)
-    return Category(name, sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS]))
+    return Category(name, sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS]), exact_case)
 
 
 def _cycles(seconds: Floats) -> list[str]:

@@ -30,6 +30,7 @@ class Recipe:
     lr: float
     weight_decay: float = 0.01
     dropout: float = 0.0
+    gating: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,7 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
         frequency=recipe.frequency,
         n_extra=x.shape[1] - problem.x.shape[1],
         dropout=recipe.dropout,
+        gating=recipe.gating,
     )
     likelihood, y = problem.objective()
     network = TableNetwork(problem.layout, shape)

@@ -12,7 +12,7 @@ from torch import Tensor
 from dubio.checks import as_tensor, check_columns
 from dubio.storage import storable
 from dubio.tabular import columns
-from dubio.tabular.cells import Dialect
+from dubio.tabular.cells import Dialect, decimal_mark
 from dubio.tabular.columns import Category, Column, Ignored
 from dubio.tabular.scaling import Scaling
 
@@ -58,6 +58,7 @@ class Encoder:
     columns: list[Column]
     scalings: list[list[Scaling]]
     named: bool
+    dialect: Dialect
 
     @classmethod
     def fit(
@@ -70,8 +71,9 @@ class Encoder:
     ) -> Self:
         """`unused` names the columns to ignore, each with the reason."""
         check_columns(categorical, frame.columns, "the table")
+        settled = dialect.settled(frame)
         kinds = [
-            Ignored(name, unused[name]) if name in unused else columns.infer(name, values, categorical=name in categorical, dialect=dialect)
+            Ignored(name, unused[name]) if name in unused else columns.infer(name, values, categorical=name in categorical, dialect=settled)
             for name, values in frame.items()
         ]
         if all(isinstance(kind, Ignored) for kind in kinds):
@@ -80,10 +82,10 @@ class Encoder:
         scalings = [
             []
             if isinstance(kind, Category | Ignored)
-            else [Scaling.fit(feature) for feature in kind.numbers(frame[kind.name]).T]
+            else [Scaling.fit(feature) for feature in kind.numbers(dialect.blanked(frame[kind.name])).T]
             for kind in kinds
         ]
-        return cls(kinds, scalings, named)
+        return cls(kinds, scalings, named, dialect)
 
     def layout(self, frame: pd.DataFrame) -> Layout:
         """Stand-ins draw each column from other rows, so that they are no row of the table."""
@@ -105,14 +107,15 @@ class Encoder:
         return [as_tensor(values) for values in self._read(frame)]
 
     def _read(self, frame: pd.DataFrame) -> Iterator[np.ndarray]:
+        decimal = decimal_mark(frame)
         for column in self.columns:
             if isinstance(column, Ignored):
                 yield np.empty((len(frame), 0))
             elif isinstance(column, Category):
-                codes = column.codes(frame[column.name])
+                codes = column.codes(self.dialect.blanked(frame[column.name]))
                 yield np.where(codes < 0, np.nan, codes)[:, None]
             else:
-                yield column.numbers(frame[column.name])
+                yield column.numbers(self.dialect.blanked(frame[column.name]), decimal)
 
     def encode(self, cells: list[Tensor], dtype: torch.dtype = torch.float64) -> Tensor:
         chunks = zip(*(values.split(_CHUNK) for values in cells), strict=True)

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from dubio import storage
-from dubio.checks import as_tensor, check_choice, check_columns, check_device
+from dubio.checks import as_tensor, check_choice, check_device
 from dubio.conformal import Conformal
 from dubio.evaluation.novelty import Novelty
 from dubio.predictive import Predictive
@@ -24,7 +24,7 @@ from dubio.randomness import private_randomness
 from dubio.tabular import cells, columns
 from dubio.tabular.encoder import Encoder, Layout
 from dubio.tabular.folds import MIN_ROWS, Folds, related_rows
-from dubio.tabular.frames import as_column, as_frame, name_key
+from dubio.tabular.frames import as_column, as_frame, spelled_as
 from dubio.tabular.methods import METHODS
 from dubio.tabular.outcomes import Classes, Quantities
 from dubio.tabular.problem import Core, Problem
@@ -49,6 +49,10 @@ class Fitted(Generic[_Outcomes]):
 
     def predict(self, x: Tensor) -> Predictive:
         return self.outcomes.finish(self.core.predict(x))
+
+    def distance(self, cells: list[Tensor]) -> Tensor:
+        places = self.layout.places(self.encoder.encode(cells))
+        return self.novelty.distance(places, self.encoder.surprises(cells))
 
 
 @storage.storable
@@ -135,12 +139,20 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
 
         `raw=True` gives the distance behind it, which does not saturate.
         """
-        fitted, scores = self._fitted(), []
+        fitted = self._fitted()
+        distance = torch.cat([fitted.distance(chunk) for chunk in self._chunks(X)])
+        return (distance if raw else fitted.novelty.rank(distance)).numpy()
+
+    def predict_frame(self, X: Any, level: float = 0.9) -> pd.DataFrame:
+        """Every answer about each row, in the columns that `dubio predict` writes."""
+        fitted, frames = self._fitted(), []
         for chunk in self._chunks(X):
-            places = fitted.layout.places(fitted.encoder.encode(chunk))
-            distance = fitted.novelty.distance(places, fitted.encoder.surprises(chunk))
-            scores.append(distance if raw else fitted.novelty.rank(distance))
-        return torch.cat(scores).numpy()
+            predictive = fitted.predict(fitted.encoder.encode(chunk)).as_arrays()
+            novelty = fitted.novelty.rank(fitted.distance(chunk)).numpy()
+            answers = fitted.outcomes.answers(predictive, fitted.conformal, level, novelty)
+            frames.append(pd.DataFrame(answers))
+        frame = pd.concat(frames, ignore_index=True)
+        return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame
 
     def calibrate(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Base intervals and sets on fresh rows, which gives the split-conformal guarantee."""
@@ -175,6 +187,10 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
     def rows_(self) -> dict[str, int]:
         """How many rows were used, left out, and scored while held out."""
         return dict(self._fitted().rows)
+
+    @property
+    def target_names_(self) -> list[str]:
+        return list(self._fitted().outcomes.names)
 
     @property
     def n_features_in_(self) -> int:
@@ -230,11 +246,10 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
         frame, named = as_frame(X)
         names = [column.name for column in encoder.columns]
         if named and encoder.named:
-            spelled = {name_key(name): name for name in names if name not in frame.columns}
-            others = [name for name in frame.columns if name not in set(names)] if spelled else []
-            frame = frame.rename(columns={n: spelled.pop(name_key(n), n) for n in others})
             needed = [c.name for c in encoder.columns if not isinstance(c, columns.Ignored)]
-            check_columns(needed, frame.columns, "the table")
+            if absent := [name for name in needed if name not in frame.columns]:
+                others = frame.columns.difference(names, sort=False)
+                frame = frame.rename(columns={spelled_as(n, others, "the table"): n for n in absent})
         elif frame.shape[1] != len(names):
             raise ValueError(
                 f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "

@@ -1,5 +1,6 @@
 """NumPy, pandas and polars tables, as one pandas frame with text for column names."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from scipy import sparse
 from torch import Tensor
 
 from dubio.checks import check_columns, listed
+
+MAX_COLUMNS = 10_000
 
 
 def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
@@ -20,6 +23,8 @@ def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
         X = pd.DataFrame(_as_matrix(X), copy=False)
     if X.shape[1] == 0:
         raise ValueError(f"found 0 feature(s) (shape={X.shape}) while a minimum of 1 is required.")
+    if X.shape[1] > MAX_COLUMNS:
+        raise ValueError(f"the table has {X.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}")
     named = not all(isinstance(name, int | np.integer) for name in X.columns)
     names = [str(name) if named else f"x{i}" for i, name in enumerate(X.columns)]
     frame = pd.DataFrame(X, copy=False)
@@ -59,8 +64,16 @@ def as_column(values: Any, role: str, frame: pd.DataFrame) -> pd.Series | None:
     return column.iloc[:, 0].rename(role)
 
 
-def name_key(name: str) -> str:
-    """Names that differ only in letter case or blanks mean the same column."""
+def spelled_as(name: str, present: Collection[str], source: str) -> str:
+    """The one of `present` that is `name`, or differs from it only in letter case or blanks."""
+    if name not in present:
+        alike = [other for other in present if _name_key(other) == _name_key(name)]
+        name = alike[0] if len(alike) == 1 else name
+    check_columns([name], present, source)
+    return name
+
+
+def _name_key(name: str) -> str:
     return " ".join(name.casefold().split())
 
 

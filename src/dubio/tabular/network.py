@@ -22,7 +22,8 @@ _LOWEST_FREQUENCY = 0.05
 class Shape:
     """`waves` for each number start at up to `frequency` cycles a standard deviation.
 
-    `n_extra` more inputs follow the encoded ones.
+    `n_extra` more inputs follow the encoded ones. Each input has a gate that can fade it out,
+    which learns `gating` times as fast as the weights.
     """
 
     members: int
@@ -32,6 +33,7 @@ class Shape:
     frequency: float
     n_extra: int = 0
     dropout: float = 0.0
+    gating: float = 0.0
 
 
 class TableNetwork(Stacked):
@@ -51,6 +53,7 @@ class TableNetwork(Stacked):
         ).repeat_interleave(layout.n_numbers)
         self.frequencies = nn.Parameter(torch.randn(members, 1, len(bands)) * bands * math.tau)
         self.phases = nn.Parameter(torch.rand(members, 1, len(bands)) * math.tau)
+        self.gates = nn.Parameter(torch.zeros(members, 1, layout.n_plain))
         self.levels = nn.Parameter(torch.randn(members, sum(layout.code_sizes) * _CODE_SIZE) * 0.1)
         n_inputs = layout.n_plain + shape.n_extra + len(bands) + len(layout.code_sizes) * _CODE_SIZE
         sizes = [n_inputs, shape.width, shape.width, shape.n_outputs]
@@ -76,8 +79,13 @@ class TableNetwork(Stacked):
             x = torch.where(x.isnan(), self.stand_ins, x)
         end = layout.n_plain + len(layout.code_sizes)
         numbers = x[..., : layout.n_numbers].tile(self.shape.waves)
+        plain = x[..., : layout.n_plain]
         waves = torch.addcmul(self.phases, numbers, self.frequencies).cos()
-        parts = [x[..., : layout.n_plain], x[..., end:], waves]
+        if self.shape.gating:
+            gates = (self.gates * self.shape.gating).exp()
+            plain = plain * gates
+            waves = waves * gates[..., : layout.n_numbers].tile(self.shape.waves)
+        parts = [plain, x[..., end:], waves]
         if layout.code_sizes:
             parts.append(self._look_up(x[..., layout.n_plain : end].long()))
         return torch.cat([part.expand(len(waves), -1, -1) for part in parts], -1)

@@ -19,6 +19,7 @@ from dubio.storage import storable
 from dubio.tabular import target
 from dubio.tabular.problem import Head, Problem, Trained
 
+Answers = dict[str, NDArray[Any]]
 Scores = dict[str, tuple[float, float]]
 
 _SCORED_ROWS = 2000
@@ -64,6 +65,17 @@ class Quantities:
         assert isinstance(latent, RegressionPredictive)
         return replace(calibration.with_noise(latent, self.noise), target_map=self.target_map)
 
+    def answers(self, predictive: Any, conformal: Conformal, level: float, novelty: Any) -> Answers:
+        lower, upper = np.moveaxis(conformal.interval(predictive, level).numpy(), -1, 0)
+        found = {"pred": predictive.mean, "lower": lower, "upper": upper}
+        found |= {"aleatoric_std": predictive.aleatoric_std, "epistemic_std": predictive.epistemic_std}
+        answers = {}
+        for position, name in enumerate(self.names):
+            for ending, values in found.items():
+                answers[f"{name}_{ending}"] = values if values.ndim == 1 else values[:, position]
+            answers[f"{name}_novelty"] = novelty
+        return answers
+
     def scores(self, held_out: Any, y: NDArray[Any], rows: Tensor, conformal: Conformal) -> Scores:
         some = torch.randperm(len(rows))[:_SCORED_ROWS]
         held_out, truth = held_out[some].as_arrays(), y[rows[some].numpy()]
@@ -85,7 +97,7 @@ class Quantities:
 class Classes:
     """A target's labels in order, their NumPy type, and the temperature that divides the logits."""
 
-    name: str
+    names: list[str]
     labels: list[Any]
     dtype: str
     temperature: float = 1.0
@@ -116,6 +128,16 @@ class Classes:
     def finish(self, latent: Predictive) -> Predictive:
         assert isinstance(latent, ClassPredictive)
         return ClassPredictive(latent.logits / self.temperature, self.classes)
+
+    def answers(self, predictive: Any, conformal: Conformal, level: float, novelty: Any) -> Answers:
+        probs, sets = predictive.probs, conformal.label_set(predictive, level).numpy()
+        kinds, which = np.unique(sets, axis=0, return_inverse=True)
+        written = np.array(["|".join(map(str, self.classes[kind])) for kind in kinds], dtype=object)
+        found = {"pred": self.classes[probs.argmax(1)]}
+        found |= {f"prob_{label}": column for label, column in zip(self.labels, probs.T, strict=True)}
+        found |= {"set": written[which.ravel()], "aleatoric": predictive.aleatoric}
+        found |= {"epistemic": predictive.epistemic, "novelty": novelty}
+        return {f"{self.names[0]}_{ending}": values for ending, values in found.items()}
 
     def scores(self, held_out: Any, y: NDArray[Any], rows: Tensor, conformal: Conformal) -> Scores:
         truth, shares = y[rows.numpy()], np.sort(pd.Series(y).value_counts(normalize=True))[::-1]

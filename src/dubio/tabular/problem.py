@@ -82,7 +82,7 @@ class Problem:
         if (self.spans[..., 0] == self.spans[..., 1]).all():
             return likelihood, self.y.float()
         assert isinstance(likelihood, RegressionLikelihood)
-        return Spanned(likelihood), self.spans.float()
+        return Spanned(likelihood), self.spans.clamp(-1e12, 1e12).float()
 
     def values(self) -> Tensor:
         """The outcomes as a matrix: one-hot classes, or one column for each target."""

@@ -79,8 +79,10 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
 
     def _read_targets(self, y: Any) -> pd.DataFrame:
         targets = as_targets(y)
-        for name, values in targets.items():
-            style = cells.number_style(values, name, self.dialect or cells.Dialect())
+        dialect = self.dialect or cells.Dialect()
+        for name in targets:
+            values = dialect.blanked(targets[name])
+            style = cells.number_style(values, name, dialect)
             if style is None:
                 raise ValueError(
                     f"the target {name!r} holds {values.dropna().iloc[0]!r}, not numbers; "

@@ -17,8 +17,8 @@ from dubio.tabular.local import Neighbourhood, Survey
 from dubio.tabular.network import FrozenNetwork
 from dubio.tabular.problem import Head, Problem, Trained
 
-_EARLY_PEAK = 0.3
-_WORTH_A_LOOK = 0.1
+_EARLY_PEAK = 0.35
+_WORTH_A_LOOK = 0.2
 _ABOUT_AS_GOOD = 0.02
 
 
@@ -54,8 +54,10 @@ def flexible_recipe(problem: Problem) -> Recipe:
 def gentle_recipe(problem: Problem, flexible: Recipe, peak: float) -> Recipe:
     steps = max(int(flexible.steps * min(3 * peak, 0.7)), 150)
     if problem.head.classifies:
-        return replace(flexible, steps=steps, lr=0.003, dropout=0.3)
-    return replace(flexible, steps=steps, lr=0.01, frequency=0.2, waves=min(flexible.waves, 3))
+        return replace(flexible, steps=steps, lr=0.003, dropout=0.3, gating=30)
+    smooth = replace(flexible, frequency=0.2, waves=min(flexible.waves, 3), gating=12)
+    # Strong decay suits few rows. Over many steps it would erase what they teach.
+    return replace(smooth, steps=steps, lr=0.01, weight_decay=(150 / steps) ** 2)
 
 
 def train(problem: Problem) -> Trained:

@@ -1,0 +1,3 @@
+from dubio.cli import main
+
+main()

@@ -1,0 +1,135 @@
+"""The commands and their options."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from dubio import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class Task(StrEnum):
+    auto = "auto"
+    regression = "regression"
+    classification = "classification"
+
+
+Data = Annotated[Path, Argument(help="CSV, TSV, Parquet, xlsx or JSON Lines; - for standard input.")]
+ModelFile = Annotated[Path, Argument(help="A model written by `dubio fit`.")]
+Level = Annotated[float, Option(help="The share of outcomes that intervals and sets should cover.")]
+Target = Annotated[list[str], Option("--target", "-t", help="The column to predict. May repeat.")]
+TaskOption = Annotated[Task, Option(help="Predict a number or a class.")]
+Drop = Annotated[list[str] | None, Option(help="A column to leave out. May repeat.")]
+Categorical = Annotated[list[str] | None, Option(help="A column of categories. May repeat.")]
+Group = Annotated[str | None, Option(help="A column whose equal values are held out together.")]
+Time = Annotated[str | None, Option(help="A column that orders the rows; later ones are held out.")]
+Missing = Annotated[list[str] | None, Option(help="A value that stands for a gap. May repeat.")]
+Decimal = Annotated[str | None, Option(help="The decimal mark, if the numbers leave it open.")]
+DayFirst = Annotated[
+    bool | None, Option("--day-first/--month-first", help="The order in dates that leave it open.")
+]
+Device = Annotated[str, Option(help="Where to train, such as cuda.")]
+Seed = Annotated[int, Option(help="The same seed gives the same model.")]
+
+
+@app.callback(invoke_without_command=True)
+def root(version: Annotated[bool, Option("--version", help="Show the version.")] = False) -> None:
+    """Predictions that say how sure they are, and why."""
+    if version:
+        print(f"dubio {__version__}")
+
+
+@app.command()
+def fit(
+    data: Data,
+    target: Target,
+    output: Annotated[Path, Option("--output", "-o", help="Where to write the model.")],
+    task: TaskOption = Task.auto,
+    method: Annotated[str, Option(help="ensemble.")] = "ensemble",
+    likelihood: Annotated[
+        str, Option(help="auto, mixture, normal, student_t, lognormal or count.")
+    ] = "auto",
+    bounds: Annotated[str, Option(help="auto, none, or LOW:HIGH such as 0: or 0:100.")] = "auto",
+    drop: Drop = None,
+    categorical: Categorical = None,
+    group: Group = None,
+    time: Time = None,
+    weight: Annotated[str | None, Option(help="A column of row weights.")] = None,
+    missing: Missing = None,
+    decimal: Decimal = None,
+    day_first: DayFirst = None,
+    device: Device = "cpu",
+    seed: Seed = 0,
+) -> None:
+    """Train a model on a table, and print its held-out quality."""
+    from dubio.cli import fitting, paths
+    from dubio.cli.study import Study
+    from dubio.tabular.cells import Dialect
+
+    paths.check_output(output, data)
+    dialect = Dialect(decimal, day_first, missing or [])
+    study = Study.read(data, target, task, dialect, drop, categorical, group, time, weight)
+    options = fitting.noise_options(study, likelihood, bounds)
+    model = study.fit(study.estimator(method=method, device=device, random_state=seed, **options))
+    model.save(output)
+    fitting.print_summary(model, study, output)
+
+
+@app.command()
+def predict(
+    model: ModelFile,
+    data: Data,
+    output: Annotated[
+        Path, Option("--output", "-o", help="CSV, TSV, Parquet, xlsx or JSON Lines.")
+    ] = Path("-"),
+    level: Level = 0.9,
+) -> None:
+    """Add predictions, intervals or sets, and their uncertainty to each row of a table."""
+    from dubio.cli import paths, predicting
+
+    paths.check_output(output, data, model)
+    predicting.predict_file(paths.open_model(model), data, output, level)
+
+
+@app.command()
+def evaluate(
+    model: ModelFile,
+    data: Data,
+    level: Level = 0.9,
+    json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Score a model on rows whose outcomes are known."""
+    from dubio.cli import evaluating, paths
+
+    evaluating.print_scores(evaluating.score_file(paths.open_model(model), data, level), json)
+
+
+def main() -> None:
+    """A user's mistake is one line and a non-zero exit."""
+    try:
+        status = app(prog_name="dubio", standalone_mode=False)
+    except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:
+        _fail(str(error) or type(error).__name__, 1)
+    except Exception as error:
+        if not hasattr(error, "format_message"):
+            raise
+        if len(sys.argv) == 1:
+            print(error.format_message())
+            sys.exit(2)
+        _fail(error.format_message(), 2)
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"dubio: {' '.join(message.split())}", file=sys.stderr)
+    sys.exit(status)
