@@ -66,6 +66,6 @@ def _minimise(loss: Callable[[Tensor], Tensor], like: Tensor, reach: float) -> T
         probe = far + near - best
         value = loss(probe.exp())
         better = value < least
-        far, near = best.where(better, near), far.where(better, probe)
+        far, near = far.where(better, near), best.where(better, probe)
         best, least = probe.where(better, best), value.where(better, least)
     return best.exp()

@@ -43,7 +43,9 @@ class Conformal:
         if len(predictive) == 0:
             raise ValueError("calibration needs at least one row; got none")
         if isinstance(predictive, ClassPredictive):
-            scores = _class_scores(predictive).gather(-1, predictive.positions(y)[..., None])[..., 0]
+            scores = _class_scores(predictive).gather(-1, predictive.positions(y)[..., None])[
+                ..., 0
+            ]
         else:
             assert isinstance(predictive, RegressionPredictive)
             outcomes = predictive.outcomes(y)

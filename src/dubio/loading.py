@@ -16,7 +16,9 @@ from dubio.tabular.outcomes import Classes
 from dubio.tabular.regressor import Regressor
 
 
-def load(path: storage.PathLike, *, network: Any = None, likelihood: Likelihood | None = None) -> Any:
+def load(
+    path: storage.PathLike, *, network: Any = None, likelihood: Likelihood | None = None
+) -> Any:
     """Open a file written by `save`. No code in the file is run.
 
     Args:

@@ -164,7 +164,9 @@ class _Scorer:
         regions = predict(X, **self.options)
         if self.name == "coverage":
             return coverage(y, regions, classes=classes)
-        return -(width(regions) if self.name == "width" else interval_score(y, regions, **self.options))
+        return -(
+            width(regions) if self.name == "width" else interval_score(y, regions, **self.options)
+        )
 
 
 def _against(y: Any, intervals: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """A network and a likelihood: the thing that is trained, predicts, and is saved."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, combinations
 from typing import Any, Self
@@ -15,6 +14,7 @@ from dubio.checks import as_tensor, check_finite
 from dubio.conformal import Conformal, Side
 from dubio.likelihoods import Likelihood
 from dubio.nn import Stacked, stack
+from dubio.nn.modes import in_mode
 from dubio.predictive import Predictive
 from dubio.randomness import new_generator, private_randomness
 
@@ -107,7 +107,9 @@ class Model(nn.Module):
         """Write weights, likelihood and calibration. `dubio.load` needs the architecture again."""
         members = getattr(self.network, "members", None) if self._stacked else None
         likelihood = type(self.likelihood).__name__, self.likelihood.options
-        storage.write(path, SavedModel(dict(self.state_dict()), *likelihood, members, self.conformal))
+        storage.write(
+            path, SavedModel(dict(self.state_dict()), *likelihood, members, self.conformal)
+        )
 
 
 @storage.storable
@@ -120,18 +122,6 @@ class SavedModel:
     options: dict[str, Any]
     members: int | None
     conformal: Conformal | None
-
-
-@contextmanager
-def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
-    """Set the mode inside the block, then give every layer back the mode it had."""
-    modes = {layer: layer.training for layer in module.modules()}
-    module.train(training)
-    try:
-        yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
 
 
 def ensemble(

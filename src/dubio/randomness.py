@@ -11,7 +11,7 @@ def private_randomness(seed: int | None, device: torch.device | None = None) -> 
     """Seed torch inside the block and restore its state afterwards.
 
     Users' layers and loaders draw from the global generator, so a private one would not reach
-    them. Without a seed, draws follow on from the global state, as `torch.manual_seed` users expect.
+    them. Without a seed, draws follow on from the global state, so `torch.manual_seed` holds.
     """
     accelerators = [] if device is None or device.type == "cpu" else [device]
     kind = accelerators[0].type if accelerators else "cuda"

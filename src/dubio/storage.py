@@ -122,7 +122,9 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     name = type(value).__name__
     if _STORABLE.get(name) is not type(value):
         raise TypeError(f"a model file cannot hold {value!r}, of type {name}")
-    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    fields = {
+        field.name: getattr(value, field.name) for field in dataclasses.fields(_STORABLE[name])
+    }
     return {name: _encode(fields, tensors)}
 
 

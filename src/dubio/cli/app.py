@@ -24,7 +24,9 @@ class Task(StrEnum):
     classification = "classification"
 
 
-Data = Annotated[Path, Argument(help="CSV, TSV, Parquet, xlsx or JSON Lines; - for standard input.")]
+Data = Annotated[
+    Path, Argument(help="CSV, TSV, Parquet, xlsx or JSON Lines; - for standard input.")
+]
 ModelFile = Annotated[Path, Argument(help="A model written by `dubio fit`.")]
 Level = Annotated[float, Option(help="The share of outcomes that intervals and sets should cover.")]
 Target = Annotated[list[str], Option("--target", "-t", help="The column to predict. May repeat.")]

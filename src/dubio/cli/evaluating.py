@@ -34,7 +34,10 @@ def score_file(model: Any, data: Path, level: float) -> dict[str, float]:
             predictive = model.predict_dist(rows)
             scores = _scores(model, predictive, y, level)
             sums.update({name: value * len(rows) for name, value in scores.items()})
-            gaps, used = gaps + metrics.calibration_gaps(y, predictive) * len(rows), used + len(rows)
+            gaps, used = (
+                gaps + metrics.calibration_gaps(y, predictive) * len(rows),
+                used + len(rows),
+            )
     if not used:
         raise ValueError(f"{data} has no row with a target to score against")
     means = {name: total / used for name, total in sums.items()}
@@ -63,7 +66,9 @@ def print_scores(scores: dict[str, float], as_json: bool) -> None:
     if as_json:
         print(json.dumps({k: v if math.isfinite(v) else None for k, v in scores.items()}, indent=2))
     else:
-        show(["score", "value"], [(name.replace("_", " "), value) for name, value in scores.items()])
+        show(
+            ["score", "value"], [(name.replace("_", " "), value) for name, value in scores.items()]
+        )
 
 
 def _known_labels(values: pd.Series, classes: Any) -> Any:

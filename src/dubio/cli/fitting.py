@@ -19,7 +19,9 @@ def noise_options(study: Study, likelihood: str, bounds: str) -> dict[str, Any]:
     try:
         lower, upper = (float(end) if end else None for end in bounds.split(":"))
     except ValueError:
-        raise ValueError(f"--bounds takes auto, none or LOW:HIGH, such as 0:; got {bounds!r}") from None
+        raise ValueError(
+            f"--bounds takes auto, none or LOW:HIGH, such as 0:; got {bounds!r}"
+        ) from None
     return {"likelihood": likelihood, "bounds": (lower, upper)}
 
 
@@ -33,7 +35,9 @@ def print_summary(model: Any, study: Study, output: Path) -> None:
         for name, phrase in model.targets_.items():
             say(f"Task: regression of {name} ({phrase})")
     rows = model.rows_
-    left_out = f", {rows['left out']:,} left out for having no target or weight" * bool(rows["left out"])
+    left_out = f", {rows['left out']:,} left out for having no target or weight" * bool(
+        rows["left out"]
+    )
     say(f"Rows: {rows['used']:,} used{left_out}")
     say()
     by_kind = defaultdict(list)

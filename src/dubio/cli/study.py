@@ -71,8 +71,8 @@ class Study:
 
 def numbers(values: pd.Series, dialect: cells.Dialect) -> Any:
     values = dialect.blanked(values)
-    style = cells.number_style(values, values.name, dialect) or cells.NumberStyle()
-    return style.read(values, values.name)
+    style = cells.number_style(values, dialect) or cells.NumberStyle()
+    return style.read(values)
 
 
 def labels(values: pd.Series, dialect: cells.Dialect) -> Any:
@@ -92,7 +92,7 @@ def labels(values: pd.Series, dialect: cells.Dialect) -> Any:
 def _holds_labels(values: pd.Series, dialect: cells.Dialect) -> bool:
     """Text, two values, or a few whole numbers. Codes read as amounts would give wrong answers."""
     values = dialect.blanked(values)
-    if cells.number_style(values, values.name, dialect) is None or cells.zero_padded(values):
+    if cells.number_style(values, dialect) is None or cells.zero_padded(values):
         return True
     read = numbers(values, dialect)
     distinct = np.unique(read[~np.isnan(read)])

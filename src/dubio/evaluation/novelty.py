@@ -1,4 +1,4 @@
-"""How unlike the training rows a row is, by distance. Members can agree where none has seen data."""
+"""How unlike the training rows a row is, by distance. Members can agree far from the data."""
 
 from dataclasses import dataclass
 from typing import Self

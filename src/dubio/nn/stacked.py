@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from dubio.nn.modes import in_mode
+
 
 class Stacked(nn.Module):
     """Marks a layer that puts the axis of opinions in front of the rows."""
@@ -98,7 +100,8 @@ def _describe_perceptron(network: nn.Module) -> str | None:
     descriptions = set()
     for training in (False, True):
         try:
-            traced = fx.symbolic_trace(network.train(training))
+            with in_mode(network, training=training):
+                traced = fx.symbolic_trace(network)
         except Exception:  # Tracing runs the user's code on stand-ins, which can fail in any way.
             return None
         if not all(_ignores_leading_axes(node, traced) for node in traced.graph.nodes):
@@ -114,7 +117,7 @@ def _ignores_leading_axes(node: fx.Node, traced: fx.GraphModule) -> bool:
             return layer.bias is not None
         return type(layer) in _ELEMENTWISE_LAYERS
     if node.op in ("call_function", "call_method"):
-        name = getattr(node.target, "__name__", node.target)
+        name = str(getattr(node.target, "__name__", node.target))
         ours = node.op == "call_method" or any(
             node.target is getattr(home, name, None) for home in (torch, functional, operator)
         )

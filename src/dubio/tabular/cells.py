@@ -78,7 +78,7 @@ def decimal_mark(frame: pd.DataFrame) -> str | None:
 
 
 def reads_two_ways(values: pd.Series) -> str | None:
-    """A cell such as 1,234 in a column of numbers that suits either decimal mark, if there is one."""
+    """A cell such as 1,234, if the whole column suits either decimal mark."""
     readings = [(text, _number(text, "."), _number(text, ",")) for text in distinct(values)[1]]
     if any(None in reading for reading in readings):
         return None
@@ -112,7 +112,9 @@ def distinct(values: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
 def keys(values: pd.Series, *, exact_case: bool = False) -> tuple[NDArray[np.intp], list[str]]:
     """Like `distinct`, but 3, 3.0 and " 3" are one key, as are "Red" and "red". The last is ""."""
     codes, texts = distinct(values)
-    folded = (re.sub(r"^(-?\d+)\.0+$", r"\1", text if exact_case else text.casefold()) for text in texts)
+    folded = (
+        re.sub(r"^(-?\d+)\.0+$", r"\1", text if exact_case else text.casefold()) for text in texts
+    )
     return codes, [_TRUTH.get(key, key) for key in folded] + [""]
 
 
@@ -128,7 +130,9 @@ def _text(value: Any) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
     if not isinstance(value, str | Real | Decimal | np.generic | date | time | pd.Period):
-        raise TypeError(f"a cell holds {value!r}: each argument must be a string, a number or a date")
+        raise TypeError(
+            f"a cell holds {value!r}: each argument must be a string, a number or a date"
+        )
     return " ".join(str(value).split())
 
 
@@ -138,10 +142,10 @@ class NumberStyle:
     decimal: str = "."
     missing: list[float] = field(default_factory=list)
 
-    def read(self, values: pd.Series, name: str, decimal: str | None = None) -> Floats:
+    def read(self, values: pd.Series, decimal: str | None = None) -> Floats:
         """`decimal` is the mark that the rest of this table uses, which may not be training's."""
         decimal = decimal or self.decimal
-        numbers = _plain_numbers(values, name, decimal)
+        numbers = _plain_numbers(values, decimal)
         if numbers is None:
             codes, texts = distinct(values)
             parsed = [_number(text, decimal) for text in texts]
@@ -149,19 +153,25 @@ class NumberStyle:
                 other = [_number(text, "," if decimal == "." else ".") for text in texts]
                 parsed = parsed if None in other else other
             if None in parsed:
-                _refuse(name, "numbers", values, codes == parsed.index(None))
+                _refuse("numbers", values, codes == parsed.index(None))
             numbers = np.array([*parsed, np.nan], dtype=float)[codes]
         if np.isinf(numbers).any():
             row = values.index[int(np.isinf(numbers).argmax())]
-            raise ValueError(f"column {name!r} holds an infinite value (inf) in row {row + 1}")
-        return np.where(np.isin(numbers, self.missing), np.nan, numbers) if self.missing else numbers
+            raise ValueError(
+                f"column {values.name!r} holds an infinite value (inf) in row {row + 1}"
+            )
+        return (
+            np.where(np.isin(numbers, self.missing), np.nan, numbers) if self.missing else numbers
+        )
 
 
-def number_style(values: pd.Series, name: str, dialect: Dialect) -> NumberStyle | None:
+def number_style(values: pd.Series, dialect: Dialect) -> NumberStyle | None:
     """How the column writes numbers, or None if it holds something else."""
-    sentinels = [_number(str(value), "," if "," in str(value) else ".") for value in dialect.missing]
+    sentinels = [
+        _number(str(value), "," if "," in str(value) else ".") for value in dialect.missing
+    ]
     missing = [number for number in sentinels if number is not None]
-    if _plain_numbers(values, name, dialect.decimal or ".") is not None:
+    if _plain_numbers(values, dialect.decimal or ".") is not None:
         return NumberStyle(dialect.decimal or ".", missing)
     if types.is_datetime64_any_dtype(values):
         return None
@@ -180,9 +190,11 @@ def number_style(values: pd.Series, name: str, dialect: Dialect) -> NumberStyle 
     return NumberStyle(decimal, missing) if numeric and slips else None
 
 
-def _plain_numbers(values: pd.Series, name: str, decimal: str) -> Floats | None:
+def _plain_numbers(values: pd.Series, decimal: str) -> Floats | None:
     if types.is_complex_dtype(values):
-        raise ValueError(f"Complex data not supported: column {name!r} holds complex numbers")
+        raise ValueError(
+            f"Complex data not supported: column {values.name!r} holds complex numbers"
+        )
     numbers: Floats | None = None
     if types.is_timedelta64_dtype(values):
         values = values.dt.total_seconds()
@@ -221,14 +233,14 @@ class DateStyle:
 
     pattern: str = "ISO8601"
 
-    def read(self, values: pd.Series, name: str) -> Floats:
+    def read(self, values: pd.Series) -> Floats:
         """Seconds since 1970, in UTC where a zone is given."""
         if types.is_datetime64_any_dtype(values):
             return _seconds(values)
         codes, texts = distinct(values)
         seconds = self.parse(texts)
         if np.isnan(seconds).any():
-            _refuse(name, "dates", values, codes == np.isnan(seconds).argmax())
+            _refuse("dates", values, codes == np.isnan(seconds).argmax())
         return np.append(seconds, np.nan)[codes]
 
     def parse(self, texts: list[str]) -> Floats:
@@ -240,7 +252,7 @@ class DateStyle:
         return np.where(np.isnan(own), iso, own)
 
 
-def date_style(values: pd.Series, name: str, dialect: Dialect) -> DateStyle | None:
+def date_style(values: pd.Series, dialect: Dialect) -> DateStyle | None:
     """How the column writes dates, or None if it holds something else."""
     if types.is_datetime64_any_dtype(values):
         return DateStyle()
@@ -253,11 +265,13 @@ def date_style(values: pd.Series, name: str, dialect: Dialect) -> DateStyle | No
     if any(not np.array_equal(readings[best[0]], readings[p], equal_nan=True) for p in best):
         if dialect.day_first is None:
             raise ValueError(
-                f"column {name!r} holds dates such as {texts[-1]!r}, which read day first or "
-                "month first; pass --day-first or --month-first (in Python, convert the column "
-                "with pandas.to_datetime)"
+                f"column {values.name!r} holds dates such as {texts[-1]!r}, which read day "
+                "first or month first; pass --day-first or --month-first (in Python, "
+                "dubio.Dialect(day_first=...))"
             )
-        best.sort(key=lambda pattern: (pattern.find("%d") < pattern.find("%m")) != dialect.day_first)
+        best.sort(
+            key=lambda pattern: (pattern.find("%d") < pattern.find("%m")) != dialect.day_first
+        )
     return DateStyle(best[0]) if best else None
 
 
@@ -278,9 +292,9 @@ def _seconds(times: pd.Series) -> Floats:
     return np.where(np.isnat(moments), np.nan, moments.astype(np.int64) / 1e6)
 
 
-def _refuse(name: str, kind: str, values: pd.Series, bad: NDArray[np.bool_]) -> NoReturn:
-    row = values.index[int(bad.argmax())] + 1
+def _refuse(kind: str, values: pd.Series, bad: NDArray[np.bool_]) -> NoReturn:
+    row, cell = values.index[int(bad.argmax())] + 1, str(values[bad].iloc[0])
     raise ValueError(
-        f"column {name!r} holds {kind}, but row {row} has {str(values[bad].iloc[0])[:40]!r}; "
+        f"column {values.name!r} holds {kind}, but row {row} has {cell[:40]!r}; "
         "correct or empty that cell, or fit with the column named as categorical"
     )

@@ -35,7 +35,7 @@ class Number:
         return "number"
 
     def numbers(self, values: pd.Series, decimal: str | None = None) -> Floats:
-        return self.style.read(values, self.name, decimal)[:, None]
+        return self.style.read(values, decimal)[:, None]
 
 
 @storable
@@ -51,7 +51,7 @@ class Date:
         return "date"
 
     def numbers(self, values: pd.Series, decimal: str | None = None) -> Floats:
-        seconds = self.style.read(values, self.name)[:, None]
+        seconds = self.style.read(values)[:, None]
         angles = 2 * np.pi * seconds / np.array([_CYCLES[cycle] for cycle in self.cycles])
         return np.hstack([seconds, np.sin(angles), np.cos(angles)])
 
@@ -117,16 +117,16 @@ def infer(
     values = dialect.blanked(values)
     if categorical or isinstance(values.dtype, pd.CategoricalDtype):
         return _category(name, values)
-    if (style := cells.number_style(values, name, dialect)) is not None:
-        numbers = style.read(values, name)
+    if (style := cells.number_style(values, dialect)) is not None:
+        numbers = style.read(values)
         if np.isnan(numbers).all():
             return Ignored(name, "empty")
         whole = (numbers == numbers.round()).all()
         if _ID_NAME.search(name) and whole and len(np.unique(numbers)) == len(numbers):
             return Ignored(name, "an id")
         return Number(name, style)
-    if (dates := cells.date_style(values, name, dialect)) is not None:
-        return Date(name, dates, _cycles(dates.read(values, name)))
+    if (dates := cells.date_style(values, dialect)) is not None:
+        return Date(name, dates, _cycles(dates.read(values)))
     codes, texts = cells.distinct(values)
     counts = np.bincount(codes[codes >= 0], minlength=len(texts))
     if (counts == 1).sum() < 0.3 * counts.sum() or len(texts) <= 10:
@@ -141,26 +141,26 @@ def infer(
 
 def typed(values: pd.Series, dialect: cells.Dialect) -> Any:
     """The column as numbers or dates if it holds them, and otherwise as tidy text."""
-    name = values.name
     if isinstance(values.dtype, pd.CategoricalDtype) or values.dtype.kind in "bM":
         return values
-    if not cells.zero_padded(values) and (style := cells.number_style(values, name, dialect)):
-        numbers = style.read(values, name)
+    if not cells.zero_padded(values) and (style := cells.number_style(values, dialect)):
+        numbers = style.read(values)
         if not (abs(numbers) >= 2**53).any():
             return numbers.astype(np.int64) if (numbers == numbers.round()).all() else numbers
         return values if values.dtype.kind in "iuf" else numbers
-    if dates := cells.date_style(values, name, dialect):
-        return pd.to_datetime(dates.read(values, name), unit="s").round("us")
+    if dates := cells.date_style(values, dialect):
+        return pd.to_datetime(dates.read(values), unit="s").round("us")
     codes, texts = cells.distinct(values)
     return np.array([*texts, None], dtype=object)[codes]
 
 
 def moments(values: pd.Series, dialect: cells.Dialect) -> Floats:
     """Numbers or dates, as numbers that put the rows in order."""
-    name = values.name
-    style = cells.number_style(values, name, dialect) or cells.date_style(values, name, dialect)
-    if style is None or np.isnan(times := style.read(values, name)).any():
-        raise ValueError(f"{name!r} orders the rows, so it needs a number or a date in every row")
+    style = cells.number_style(values, dialect) or cells.date_style(values, dialect)
+    if style is None or np.isnan(times := style.read(values)).any():
+        raise ValueError(
+            f"{values.name!r} orders the rows, so it needs a number or a date in every row"
+        )
     return times
 
 
@@ -171,7 +171,9 @@ def _category(name: str, values: pd.Series) -> Category:
     counts = counts[counts > 0].sort_values(ascending=False, kind="stable")
     # One row cannot teach what its level means, but together such rows teach what rare means.
     own = min(int((counts > 1).sum()), MAX_LEVELS)
-    return Category(name, sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS]), exact_case)
+    return Category(
+        name, sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS]), exact_case
+    )
 
 
 def _cycles(seconds: Floats) -> list[str]:

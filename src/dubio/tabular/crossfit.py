@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dubio.model import Model, in_mode
+from dubio.model import Model
+from dubio.nn.modes import in_mode
 from dubio.tabular.folds import Folds
 from dubio.tabular.network import FrozenNetwork, Shape, TableNetwork
 from dubio.tabular.problem import Problem
@@ -82,7 +83,9 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
         steps=recipe.steps,
         batch_size=recipe.batch_size,
         optimizer=partial(Soap, lr=recipe.lr, weight_decay=recipe.weight_decay),
-        validation=lambda m: held_out_loss(*_out_of_fold(m, x, folds, member_folds, _ROWS_PER_CHECK)),
+        validation=lambda m: held_out_loss(
+            *_out_of_fold(m, x, folds, member_folds, _ROWS_PER_CHECK)
+        ),
         checks=_CHECKS,
         patience=_PATIENCE,
         averaging=0.9,

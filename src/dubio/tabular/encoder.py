@@ -1,4 +1,4 @@
-"""A table as one matrix: numbers, then flags, then codes. NaN marks what training cannot explain."""
+"""A table as one matrix: numbers, then flags, then codes. NaN marks what training never saw."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _CHUNK = 1 << 16
 @storable
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """`code_sizes` counts the levels of each code, of which the first `n_categories` are categories.
+    """`code_sizes` counts the levels of each code, and the first `n_categories` are categories.
 
     `stand_ins` (`[16, width]`) are typical values. Each opinion takes its own for a NaN, so that
     what was not measured, or never seen, shows as disagreement.
@@ -73,7 +73,9 @@ class Encoder:
         check_columns(categorical, frame.columns, "the table")
         settled = dialect.settled(frame)
         kinds = [
-            Ignored(name, unused[name]) if name in unused else columns.infer(name, values, categorical=name in categorical, dialect=settled)
+            Ignored(name, unused[name])
+            if name in unused
+            else columns.infer(name, values, categorical=name in categorical, dialect=settled)
             for name, values in frame.items()
         ]
         if all(isinstance(kind, Ignored) for kind in kinds):
@@ -82,7 +84,10 @@ class Encoder:
         scalings = [
             []
             if isinstance(kind, Category | Ignored)
-            else [Scaling.fit(feature) for feature in kind.numbers(dialect.blanked(frame[kind.name])).T]
+            else [
+                Scaling.fit(feature)
+                for feature in kind.numbers(dialect.blanked(frame[kind.name])).T
+            ]
             for kind in kinds
         ]
         return cls(kinds, scalings, named, dialect)
@@ -95,7 +100,9 @@ class Encoder:
             known = values[~values.isnan().any(1)]
             known = known if len(known) else values.nan_to_num()
             ordered = known[known[:, 0].argsort()] if known.shape[1] else known
-            drawn.append(ordered[((torch.randperm(_STAND_INS) + 0.5) * len(known) / _STAND_INS).long()])
+            drawn.append(
+                ordered[((torch.randperm(_STAND_INS) + 0.5) * len(known) / _STAND_INS).long()]
+            )
         numbers, flags, _ = self._parts(drawn)
         categories = [c.size for c in self.columns if isinstance(c, Category)]
         sizes = [size for size in categories if size > _MAX_ONE_HOT]

@@ -226,7 +226,9 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
         self, rows: Any, y: Any, sample_weight: Any, minimum: int
     ) -> tuple[NDArray[np.bool_], pd.DataFrame, Tensor]:
         if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
         targets = self._read_targets(y)
         if len(targets) != len(rows):
             raise ValueError(f"X has {len(rows)} rows and y has {len(targets)}")
@@ -249,7 +251,9 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
             needed = [c.name for c in encoder.columns if not isinstance(c, columns.Ignored)]
             if absent := [name for name in needed if name not in frame.columns]:
                 others = frame.columns.difference(names, sort=False)
-                frame = frame.rename(columns={spelled_as(n, others, "the table"): n for n in absent})
+                frame = frame.rename(
+                    columns={spelled_as(n, others, "the table"): n for n in absent}
+                )
         elif frame.shape[1] != len(names):
             raise ValueError(
                 f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "

@@ -46,6 +46,8 @@ def as_targets(y: Any) -> pd.DataFrame:
             raise ValueError(f"y must have shape [N] or [N, D]; got {list(y.shape)}")
         y = pd.DataFrame(y)
     targets, named = as_frame(y)
+    if any(dtype.kind == "c" for dtype in targets.dtypes):
+        raise ValueError("Complex data not supported: y holds complex numbers")
     if not named:
         targets.columns = [f"y{i}" if y.shape[1] > 1 else "y" for i in range(y.shape[1])]
     return targets.copy()
@@ -60,7 +62,9 @@ def as_column(values: Any, role: str, frame: pd.DataFrame) -> pd.Series | None:
         return frame[values]
     column = as_targets(values)
     if column.shape != (len(frame), 1):
-        raise ValueError(f"{role} needs one value for each of {len(frame)} rows; got {column.shape}")
+        raise ValueError(
+            f"{role} needs one value for each of {len(frame)} rows; got {column.shape}"
+        )
     return column.iloc[:, 0].rename(role)
 
 

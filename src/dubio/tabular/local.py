@@ -1,4 +1,4 @@
-"""What the nearest training rows say, as extra inputs. It catches structure too fine for a network."""
+"""What the nearest training rows say, as inputs. It catches structure too fine for a network."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -57,7 +57,9 @@ class TableNetwork(Stacked):
         self.levels = nn.Parameter(torch.randn(members, sum(layout.code_sizes) * _CODE_SIZE) * 0.1)
         n_inputs = layout.n_plain + shape.n_extra + len(bands) + len(layout.code_sizes) * _CODE_SIZE
         sizes = [n_inputs, shape.width, shape.width, shape.n_outputs]
-        self.layers = nn.ModuleList(StackedLinear(*pair, members=members) for pair in pairwise(sizes))
+        self.layers = nn.ModuleList(
+            StackedLinear(*pair, members=members) for pair in pairwise(sizes)
+        )
         own = layout.stand_ins[[member % len(layout.stand_ins) for member in range(members)]]
         self.register_buffer("stand_ins", functional.pad(own, (0, shape.n_extra))[:, None].float())
 

@@ -68,7 +68,10 @@ class Quantities:
     def answers(self, predictive: Any, conformal: Conformal, level: float, novelty: Any) -> Answers:
         lower, upper = np.moveaxis(conformal.interval(predictive, level).numpy(), -1, 0)
         found = {"pred": predictive.mean, "lower": lower, "upper": upper}
-        found |= {"aleatoric_std": predictive.aleatoric_std, "epistemic_std": predictive.epistemic_std}
+        found |= {
+            "aleatoric_std": predictive.aleatoric_std,
+            "epistemic_std": predictive.epistemic_std,
+        }
         answers = {}
         for position, name in enumerate(self.names):
             for ending, values in found.items():
@@ -134,7 +137,9 @@ class Classes:
         kinds, which = np.unique(sets, axis=0, return_inverse=True)
         written = np.array(["|".join(map(str, self.classes[kind])) for kind in kinds], dtype=object)
         found = {"pred": self.classes[probs.argmax(1)]}
-        found |= {f"prob_{label}": column for label, column in zip(self.labels, probs.T, strict=True)}
+        found |= {
+            f"prob_{label}": column for label, column in zip(self.labels, probs.T, strict=True)
+        }
         found |= {"set": written[which.ravel()], "aleatoric": predictive.aleatoric}
         found |= {"epistemic": predictive.epistemic, "novelty": novelty}
         return {f"{self.names[0]}_{ending}": values for ending, values in found.items()}

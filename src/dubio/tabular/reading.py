@@ -88,7 +88,10 @@ def _parquet(source: Path) -> Iterator[pd.DataFrame]:
     import pyarrow.parquet
 
     for path in parquet_files(source):
-        with _explained(path, "Parquet", pa.ArrowException), pyarrow.parquet.ParquetFile(path) as file:
+        with (
+            _explained(path, "Parquet", pa.ArrowException),
+            pyarrow.parquet.ParquetFile(path) as file,
+        ):
             empty = [pa.RecordBatch.from_pylist([], file.schema_arrow)]
             # Folders named key=value stand for a column that their files leave out.
             folders = (part.partition("=") for part in path.relative_to(source).parts[:-1])
@@ -100,7 +103,9 @@ def _parquet(source: Path) -> Iterator[pd.DataFrame]:
 
 def _exact_type(kind: pa.DataType) -> Any:
     """Arrow's own types keep whole numbers whole beside a gap."""
-    return None if pa.types.is_dictionary(kind) or pa.types.is_timestamp(kind) else pd.ArrowDtype(kind)
+    return (
+        None if pa.types.is_dictionary(kind) or pa.types.is_timestamp(kind) else pd.ArrowDtype(kind)
+    )
 
 
 def _sheet(source: Path) -> Iterator[pd.DataFrame]:
@@ -113,7 +118,7 @@ def _sheet(source: Path) -> Iterator[pd.DataFrame]:
 def _json_lines(source: Path) -> Iterator[pd.DataFrame]:
     with _as_utf8(source, "JSON Lines") as (database, path):
         rows = database.sql("from read_json(?, format='nd', sample_size=-1)", params=[path])
-        for batch in pa.RecordBatchReader.from_stream(rows):
+        for batch in rows.to_arrow_reader(BATCH_ROWS):
             yield batch.to_pandas(types_mapper=_exact_type)
 
 
@@ -124,7 +129,7 @@ def _separated(source: Path) -> Iterator[pd.DataFrame]:
         sniffed = f"select Delimiter from sniff_csv(?, {options}, ignore_errors=true)"
         separator = database.execute(sniffed, [path]).fetchone()[0]
         options += ", delim=?, header=false, skip=0, null_padding=true, parallel=false"
-        rows = database.execute(f"from read_csv(?, {options})", [path, separator])
+        rows = database.sql(f"from read_csv(?, {options})", params=[path, separator])
         for batch in rows.to_arrow_reader(BATCH_ROWS):
             frame = batch.to_pandas(types_mapper=_exact_type)
             frame.attrs["separator"] = separator
@@ -209,7 +214,7 @@ def _under_header(grids: Iterator[pd.DataFrame], source: Path) -> Iterator[pd.Da
             )
         rows = present.any(axis=1)
         # With one column, or no values at all, an empty row is the only way to write a gap.
-        rows |= len(kept) == 1 or (grid.index[:1] == header + 1).any() and not rows.any()
+        rows |= len(kept) == 1 or ((grid.index[:1] == header + 1).any() and not rows.any())
         yield grid.loc[rows.to_numpy()].iloc[:, kept].set_axis(labels, axis=1)
 
 

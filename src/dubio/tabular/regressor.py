@@ -82,13 +82,13 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
         dialect = self.dialect or cells.Dialect()
         for name in targets:
             values = dialect.blanked(targets[name])
-            style = cells.number_style(values, name, dialect)
+            style = cells.number_style(values, dialect)
             if style is None:
                 raise ValueError(
                     f"the target {name!r} holds {values.dropna().iloc[0]!r}, not numbers; "
                     "for labels, use classification"
                 )
-            targets[name] = style.read(values, name)
+            targets[name] = style.read(values)
         return targets
 
     def _infer_outcomes(self, targets: pd.DataFrame) -> Quantities:

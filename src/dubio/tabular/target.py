@@ -98,7 +98,9 @@ def _bend(y: Floats, likelihood: str) -> dict[str, float]:
     low, middle, high = np.quantile(inner, [0.005, 0.5, 0.995])
     if likelihood == "lognormal":
         centre, width, inner = 0.0, y[0] / 100, np.array([0, 10 * y[-1]])
-    elif likelihood not in ("auto", "count") or max(high - middle, middle - low) < _LONG_TAIL * _spread(y):
+    elif likelihood not in ("auto", "count") or max(
+        high - middle, middle - low
+    ) < _LONG_TAIL * _spread(y):
         return {}
     elif middle - inner[0] < _spread(y):
         centre = inner[0]

@@ -44,7 +44,9 @@ def _write_text(draft: Path, frames: Iterable[pd.DataFrame], suffixes: set[str])
                 _write_separated(file, frames, "\t" if ".tsv" in suffixes else ",")
                 return
             for frame in filter(len, frames):
-                frame.to_json(file, orient="records", lines=True, double_precision=15, date_format="iso")
+                frame.to_json(
+                    file, orient="records", lines=True, double_precision=15, date_format="iso"
+                )
 
 
 def _write_separated(file: IO[str], frames: Iterable[pd.DataFrame], separator: str) -> None:
@@ -85,7 +87,9 @@ def _write_parquet(draft: Path, frames: Iterable[pd.DataFrame]) -> None:
 
 def _one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
     """A workbook's column can mix numbers and text, which Parquet's cannot."""
-    loose = {name: values.replace("", None) for name, values in frame.items() if values.dtype == object}
+    loose = {
+        name: values.replace("", None) for name, values in frame.items() if values.dtype == object
+    }
     for name, values in loose.items():
         if pd.api.types.infer_dtype(values) in ("mixed", "mixed-integer", "empty"):
             loose[name] = values.astype("string")
@@ -94,16 +98,24 @@ def _one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _write_sheet(draft: Path, frame: pd.DataFrame) -> None:
     if len(frame) > _SHEET_ROWS:
-        raise ValueError(f"a sheet holds {_SHEET_ROWS:,} rows, not {len(frame):,}: write Parquet or CSV")
+        raise ValueError(
+            f"a sheet holds {_SHEET_ROWS:,} rows, not {len(frame):,}: write Parquet or CSV"
+        )
     from xlsxwriter import Workbook
 
-    options = {"constant_memory": True, "remove_timezone": True, "default_date_format": "yyyy-mm-dd hh:mm:ss"}
+    options = {
+        "constant_memory": True,
+        "remove_timezone": True,
+        "default_date_format": "yyyy-mm-dd hh:mm:ss",
+    }
     with Workbook(draft, options) as book:
         sheet = book.add_worksheet()
         for row, record in enumerate([frame.columns, *frame.itertuples(index=False)]):
             for column, value in enumerate(record):
                 if isinstance(value, str) and len(value) > _SHEET_CELL:
-                    raise ValueError(f"row {row} has a cell too long for a sheet: write Parquet or CSV")
+                    raise ValueError(
+                        f"row {row} has a cell too long for a sheet: write Parquet or CSV"
+                    )
                 if isinstance(value, str | list | dict) or value in (float("inf"), -float("inf")):
                     sheet.write_string(row, column, str(value))
                 elif pd.notna(value):

@@ -101,7 +101,11 @@ class Loaded:
 def endless(rows: Rows | Loaded, like: Tensor) -> Iterator[WeightedBatch]:
     while True:
         for x, y, weight in rows:
-            yield batches.moved(x, like), y.to(like.device), None if weight is None else weight.to(like)
+            yield (
+                batches.moved(x, like),
+                y.to(like.device),
+                None if weight is None else weight.to(like),
+            )
 
 
 def held_out_score(rows: Rows | Loaded) -> Callable[[Model], float]:

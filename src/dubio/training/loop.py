@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dubio.batches import Inputs
-from dubio.model import Model, in_mode
+from dubio.model import Model
+from dubio.nn.modes import in_mode
 from dubio.randomness import private_randomness
 from dubio.training.data import Loaded, Rows, WeightedBatch, endless, held_out_score
 
 _WARM_UP = 0.05
-_MAX_RECOVERIES = 4
+_MAX_RECOVERIES = 5
 _AUTO_SHARE, _AUTO_MIN_ROWS = 0.1, 200
 _AUTO_CHECKS = 40
 
@@ -124,7 +125,8 @@ class _Run:
         advance: Callable[[int], None],
     ) -> History:
         history, best_loss, waited = self.history, math.inf, 0
-        sound = best = _snapshot(self.model)
+        sound = best = initial = _snapshot(self.model)
+        failed_at = None
         start_loss, members = self._starting_loss()
         try:
             while len(history.steps) < checks and waited < patience:
@@ -133,6 +135,10 @@ class _Run:
                 losses = torch.stack([self._step(step, advance) for step in range(start, stop)])
                 loss = float(losses.median()) / members
                 if self._diverged(loss, start_loss):
+                    if failed_at == start:  # The blow-up had begun before that snapshot.
+                        sound, best_loss, waited = initial, math.inf, 0
+                        history = self.history = History(recoveries=history.recoveries)
+                    failed_at = start
                     self._recover(sound, loss)
                     continue
                 sound = _snapshot(self.kept)

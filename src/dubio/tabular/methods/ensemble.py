@@ -69,7 +69,8 @@ def train(problem: Problem) -> Trained:
     if local is not None:
         fits.append(cross_fit(problem, recipe, extra=local[1]))
     least = min(fit.loss for fit in fits)
-    if __import__("os").environ.get("DBG"): print("   ", [(round(f.loss, 3), round(f.peak, 2), f.network.shape.n_extra) for f in fits])
+    if __import__("os").environ.get("DBG"):
+        print("   ", [(round(f.loss, 3), round(f.peak, 2), f.network.shape.n_extra) for f in fits])
     fits = [fit for fit in fits if fit.loss <= least + _ABOUT_AS_GOOD]
     networks = [fit.network for fit in fits]
     neighbourhood = local[0] if local is not None and networks[-1].shape.n_extra else None
@@ -97,5 +98,6 @@ def _neighbours_if_of_use(problem: Problem, fit: CrossFit) -> tuple[Neighbourhoo
         return None
     fitted = predictive.members.mean(0).reshape(len(fit.rows), -1)
     explained = survey.explained(fit.rows, problem.values()[fit.rows] - fitted)
-    if __import__("os").environ.get("DBG"): print("    explained", round(explained, 3))
+    if __import__("os").environ.get("DBG"):
+        print("    explained", round(explained, 3))
     return survey.finish() if explained > _WORTH_A_LOOK else None

@@ -1,0 +1,76 @@
+"""The public tables and their standard splits. docs/benchmarks.md names the sources."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+UCI = {
+    "boston": "bostonHousing",
+    "concrete": "concrete",
+    "energy": "energy",
+    "yacht": "yacht",
+    "wine": "wine-quality-red",
+    "kin8nm": "kin8nm",
+    "naval": "naval-propulsion-plant",
+    "power": "power-plant",
+    "protein": "protein-tertiary-structure",
+}
+LARGE_UCI = ("kin8nm", "naval", "power", "protein")
+REGRESSION = {
+    "diamonds": "price",
+    "california_housing": "median_house_value",
+    "abalone": "rings",
+    "auto_mpg": "mpg",
+    "penguins": "body_mass_g",
+}
+# CatBoost's published baseline leaves these out, so they count toward coverage alone.
+ONE_INPUT = {"mcycle": "accel", "co2": "co2"}
+CLASSIFICATION = {
+    "adult": "income",
+    "german_credit": "class",
+    "heart_cleveland": "disease",
+    "titanic": "Survived",
+    "ionosphere": "class",
+    "letter": "letter",
+    "glass": "Type",
+}
+
+
+@dataclass
+class Split:
+    X: pd.DataFrame
+    y: np.ndarray
+    X_test: pd.DataFrame
+    y_test: np.ndarray
+
+    @classmethod
+    def at(cls, X, y, test):
+        train = np.setdiff1d(np.arange(len(X)), test)
+        return cls(X.iloc[train], y[train], X.iloc[test], y[test])
+
+
+def uci(data: Path, name: str, splits):
+    folder = data / "uci" / UCI[name] / "data"
+    table = np.loadtxt(folder / "data.txt")
+
+    def index(file):
+        return np.loadtxt(folder / f"index_{file}.txt").astype(int)
+
+    X = pd.DataFrame(table[:, index("features")]).add_prefix("x")
+    return [Split.at(X, table[:, index("target")], index(f"test_{split}")) for split in splits]
+
+
+def table(data: Path, name: str):
+    target = (REGRESSION | ONE_INPUT | CLASSIFICATION)[name]
+    X = pd.read_csv(data / "tables" / f"{name}.csv").dropna(subset=target)
+    return X.drop(columns=target), X[target].to_numpy()
+
+
+def table_splits(data: Path, name: str):
+    X, y = table(data, name)
+    orders = (
+        np.random.RandomState(s).permutation(len(X)) for s in range(3 if len(X) < 2000 else 1)
+    )
+    return [Split.at(X, y, order[int(0.8 * len(X)) :]) for order in orders]

@@ -1,0 +1,51 @@
+"""Options, timing and tables that the benchmarks share."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+
+def run(parts):
+    """Run the parts named on the command line, or all. Each is a function of the options."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(by_name))
+    parser.add_argument("--data", type=Path, help="the folder that holds uci/, tables/ and images/")
+    parser.add_argument("--only", nargs="+", help="just these data sets or methods")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    for name in options.parts or by_name:
+        print(f"\n## {name}", flush=True)
+        by_name[name](options)
+
+
+def chosen(names, options):
+    return [name for name in names if not options.only or name in options.only]
+
+
+def timed(function, *args, **kwargs):
+    start = time.perf_counter()
+    result = function(*args, **kwargs)
+    return result, time.perf_counter() - start
+
+
+def fastest(function, repeats=3):
+    return min(timed(function)[1] for _ in range(repeats))
+
+
+def geometric_mean(values):
+    return float(np.exp(np.log(values).mean()))
+
+
+def report(rows):
+    """Print `{row: {column: value}}` and return it as a frame."""
+    frame = pd.DataFrame(rows).T
+    print(frame.to_string(float_format="{:.4g}".format), flush=True)
+    return frame
+
+
+def mean_of(scores):
+    return pd.DataFrame(scores).mean().to_dict()

@@ -1,0 +1,69 @@
+"""CatBoost and NGBoost, stopped early on a fifth of the training rows."""
+
+import logging
+
+import numpy as np
+import scoringrules
+from catboost import CatBoostClassifier, CatBoostRegressor
+from mapie.regression import ConformalizedQuantileRegressor
+from ngboost import NGBRegressor
+from sklearn.model_selection import train_test_split
+
+QUIET = {"verbose": False, "allow_writing_files": False, "random_seed": 0, "thread_count": 2}
+
+
+def as_categories(X):
+    text = X.select_dtypes(exclude="number").columns
+    return X.assign(**{name: X[name].fillna("").astype(str) for name in text}), list(text)
+
+
+def _fitted(kind, X, y, **options):
+    X, text = as_categories(X)
+    X_fit, X_stop, y_fit, y_stop = train_test_split(X, y, test_size=0.2, random_state=0)
+    model = kind(cat_features=text, early_stopping_rounds=100, **QUIET | options)
+    return model.fit(X_fit, y_fit, eval_set=(X_stop, y_stop))
+
+
+def catboost_regressor(X, y, **options):
+    loss = "RMSEWithUncertainty"
+    return _fitted(CatBoostRegressor, X, y, iterations=2000, loss_function=loss, **options)
+
+
+def catboost_normal(model, X):
+    mean, variance = model.predict(as_categories(X)[0]).T
+    return mean, np.sqrt(variance)
+
+
+def catboost_classifier(X, y):
+    return _fitted(CatBoostClassifier, X, y, iterations=1000)
+
+
+def ngboost_regressor(X, y):
+    X_fit, X_stop, y_fit, y_stop = train_test_split(X, y, test_size=0.2, random_state=0)
+    rate = 0.01 if len(X) < 5000 else 0.04
+    model = NGBRegressor(n_estimators=2000, learning_rate=rate, verbose=False, random_state=0)
+    return model.fit(X_fit, y_fit, X_stop, y_stop, early_stopping_rounds=100)
+
+
+def ngboost_normal(model, X):
+    normal = model.pred_dist(X, max_iter=model.best_val_loss_itr + 1)
+    return normal.loc, normal.scale
+
+
+def normal_crps(y, mean, std):
+    return float(np.mean(scoringrules.crps_normal(y, mean, std)))
+
+
+def conformalised_quantiles(X, y, X_test):
+    """90% intervals from three CatBoost quantile models, conformalised by MAPIE."""
+    X_fit, X_cal, y_fit, y_cal = train_test_split(X, y, test_size=0.2, random_state=1)
+    models = [
+        _fitted(
+            CatBoostRegressor, X_fit, y_fit, iterations=1000, loss_function=f"Quantile:alpha={q}"
+        )
+        for q in (0.05, 0.95, 0.5)
+    ]
+    logging.disable(logging.INFO)
+    mapie = ConformalizedQuantileRegressor(models, confidence_level=0.9, prefit=True)
+    mapie.conformalize(as_categories(X_cal)[0], y_cal)
+    return np.sort(mapie.predict_interval(as_categories(X_test)[0])[1][..., 0], axis=1)
