@@ -11,7 +11,6 @@ from dubio.storage import storable
 
 _MAX_POINTS = 20_000
 _MAX_HELD_OUT = 4000
-_NEIGHBOURS = 2
 # Added to each direction's variance, so that whitening does not blow up a nearly constant one.
 _RIDGE = 0.1
 
@@ -19,15 +18,14 @@ _RIDGE = 0.1
 @storable
 @dataclass(frozen=True, eq=False)
 class Novelty:
-    """The mean distance to the nearest training rows, once the columns are decorrelated.
+    """The distance to the nearest training row, whitened by the steps between neighbours.
 
-    Decorrelating makes a row strange if its values are each usual but do not belong together.
+    A move in a direction along which neighbours seldom differ then counts for more.
     """
 
     centre: Tensor
     whitening: Tensor
     points: Tensor
-    neighbours: int
     held_out: Tensor
 
     @classmethod
@@ -35,21 +33,24 @@ class Novelty:
         """A held-out row is compared with no row of its own part."""
         chosen = torch.randperm(len(x))[:_MAX_POINTS]
         x, parts = x[chosen].double().nan_to_num(), parts[chosen]
-        centre = x.mean(0)
-        variances, axes = torch.linalg.eigh((x - centre).T @ (x - centre) / len(x))
-        whitening = axes * (variances + _RIDGE).rsqrt()
-        points = ((x - centre) @ whitening).float()
-        k, some = min(_NEIGHBOURS, fewest_apart(parts)), slice(_MAX_HELD_OUT)
-        squares = nearest_apart(points[some].double(), parts[some], points, parts, k)[0]
-        return cls(centre, whitening, points, k, squares.sqrt().mean(1).sort().values)
+        centre, some = x.mean(0), slice(_MAX_HELD_OUT)
+        x = x - centre
+        found = nearest_apart(x[some], parts[some], x, parts, min(5, fewest_apart(parts)))[1]
+        steps = (x[found] - x[some, None]).flatten(0, 1)
+        variances, axes = torch.linalg.eigh(steps.T @ steps / len(steps))
+        typical = variances.mean() if steps.any() else 1
+        whitening = axes * (variances / typical + _RIDGE).rsqrt()
+        points = (x @ whitening).float()
+        squares = nearest_apart(points[some].double(), parts[some], points, parts, 1)[0]
+        return cls(centre, whitening, points, squares[:, 0].sqrt().sort().values)
 
     def distance(self, x: Tensor, surprises: Tensor | None = None) -> Tensor:
         """Each of a row's `surprises`, values of a kind never seen, puts it past any usual row."""
         queries = (x.nan_to_num() - self.centre) @ self.whitening
-        squares = nearest(queries, self.points, self.neighbours)[0]
+        squares = nearest(queries, self.points, 1)[0][:, 0]
         if surprises is not None:
-            squares = squares + surprises[:, None] * (self.held_out[-1].square() + 1)
-        return squares.sqrt().mean(1)
+            squares = squares + surprises * (self.held_out[-1].square() + 1)
+        return squares.sqrt()
 
     def rank(self, distance: Tensor) -> Tensor:
         """The share of held-out rows at a smaller distance."""
