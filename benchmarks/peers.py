@@ -7,6 +7,7 @@ import scoringrules
 from catboost import CatBoostClassifier, CatBoostRegressor
 from mapie.regression import ConformalizedQuantileRegressor
 from ngboost import NGBRegressor
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.model_selection import train_test_split
 
 QUIET = {"verbose": False, "allow_writing_files": False, "random_seed": 0, "thread_count": 2}
@@ -54,6 +55,19 @@ def normal_crps(y, mean, std):
     return float(np.mean(scoringrules.crps_normal(y, mean, std)))
 
 
+class _Prefit(RegressorMixin, BaseEstimator):
+    """MAPIE probes a model with a row of zeros, which CatBoost refuses if it has categories."""
+
+    def __init__(self, model):
+        self.model, self.fitted_ = model, True
+
+    def fit(self, X, y):
+        return self
+
+    def predict(self, X):
+        return self.model.predict(X)
+
+
 def conformalised_quantiles(X, y, X_test):
     """90% intervals from three CatBoost quantile models, conformalised by MAPIE."""
     X_fit, X_cal, y_fit, y_cal = train_test_split(X, y, test_size=0.2, random_state=1)
@@ -64,6 +78,6 @@ def conformalised_quantiles(X, y, X_test):
         for q in (0.05, 0.95, 0.5)
     ]
     logging.disable(logging.INFO)
-    mapie = ConformalizedQuantileRegressor(models, confidence_level=0.9, prefit=True)
+    mapie = ConformalizedQuantileRegressor([_Prefit(m) for m in models], confidence_level=0.9, prefit=True)
     mapie.conformalize(as_categories(X_cal)[0], y_cal)
     return np.sort(mapie.predict_interval(as_categories(X_test)[0])[1][..., 0], axis=1)
