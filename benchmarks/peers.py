@@ -78,6 +78,8 @@ def conformalised_quantiles(X, y, X_test):
         for q in (0.05, 0.95, 0.5)
     ]
     logging.disable(logging.INFO)
-    mapie = ConformalizedQuantileRegressor([_Prefit(m) for m in models], confidence_level=0.9, prefit=True)
+    mapie = ConformalizedQuantileRegressor(
+        [_Prefit(m) for m in models], confidence_level=0.9, prefit=True
+    )
     mapie.conformalize(as_categories(X_cal)[0], y_cal)
     return np.sort(mapie.predict_interval(as_categories(X_test)[0])[1][..., 0], axis=1)

@@ -100,7 +100,7 @@ def test_counts_get_whole_intervals_above_zero():
 )
 def test_what_is_inferred_about_a_target(draw, facts):
     inferred = target.infer(draw(np.random.default_rng(0)), "y", "auto", "auto")
-    assert facts in target.describe(inferred, "auto")[0]
+    assert facts in target.describe(inferred, "mixture")[0]
 
 
 def test_one_wild_target_does_not_spoil_the_rest():

@@ -1,5 +1,6 @@
 """Inputs as networks take them: a tensor, or a dict or tuple of tensors with the same rows."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -39,10 +40,33 @@ def moved(x: Inputs, like: Tensor) -> Inputs:
     return each(x, lambda part: part.to(like if part.is_floating_point() else like.device))
 
 
+def call(network: Callable[..., Any], x: Inputs) -> Any:
+    return output_of(network(**x) if takes_keywords(network, x) else network(x))
+
+
+def output_of(result: Any) -> Any:
+    """The logits, if they come among other things, as from Hugging Face and torchvision models."""
+    if isinstance(result, Mapping):
+        return next((result[key] for key in ("logits", "out") if key in result), None)
+    return result[0] if isinstance(result, tuple | list) else result
+
+
+def takes_keywords(network: Any, x: Inputs) -> bool:
+    """A dict is spread over the arguments, unless the network wants it whole."""
+    if not isinstance(x, Mapping):
+        return False
+    signature = inspect.signature(getattr(network, "forward", network))
+    try:
+        signature.bind(**x)
+    except TypeError:
+        return False
+    return True
+
+
 def chunks(x: Inputs, size: int) -> Iterator[Inputs]:
     """Consecutive rows of `x`, or the inputs of a DataLoader's batches."""
     if isinstance(x, DataLoader):
-        return (batch[0] if isinstance(batch, list | tuple) else _split(batch)[0] for batch in x)
+        return (split(batch)[0] for batch in x)
     x = each(x, lambda part: part)
     return (take(x, slice(start, start + size)) for start in range(0, max(count(x), 1), size))
 
@@ -50,7 +74,7 @@ def chunks(x: Inputs, size: int) -> Iterator[Inputs]:
 def pairs(loader: Iterable[Any]) -> Iterator[Batch]:
     """A loader's batches as (x, y). A dict batch holds y under "labels" or "label"."""
     for batch in loader:
-        x, y = batch if isinstance(batch, list | tuple) and len(batch) == 2 else _split(batch)
+        x, y = split(batch)
         if y is None:
             raise ValueError(
                 "each batch must be a pair (x, y) or a dict with 'labels'; "
@@ -59,7 +83,10 @@ def pairs(loader: Iterable[Any]) -> Iterator[Batch]:
         yield x, as_tensor(y)
 
 
-def _split(batch: Any) -> tuple[Inputs, Any]:
+def split(batch: Any) -> tuple[Inputs, Any]:
+    """The inputs, and the targets or None."""
+    if isinstance(batch, list | tuple):
+        return batch[0], batch[1] if len(batch) > 1 else None
     if not isinstance(batch, Mapping):
         return batch, None
     x = dict(batch)

@@ -19,6 +19,14 @@ def as_tensor(values: Any, like: Tensor | None = None) -> Tensor:
     return tensor
 
 
+def as_matrix(x: Any) -> Tensor:
+    """`[N, d]`, from that or from `[N]`."""
+    rows = as_tensor(x)
+    if rows.ndim not in (1, 2):
+        raise ValueError(f"x must have shape [N] or [N, inputs]; got {list(rows.shape)}")
+    return rows[:, None] if rows.ndim == 1 else rows
+
+
 def check_level(level: Any, name: str = "level") -> float:
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise ValueError(f"{name} must lie between 0 and 1, such as 0.9; got {level!r}")

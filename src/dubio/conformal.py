@@ -74,7 +74,8 @@ class Conformal:
         if not isinstance(predictive, ClassPredictive):
             raise TypeError("this model predicts numbers: use predict_interval, not predict_set")
         scores = _class_scores(predictive)
-        return scores <= self._threshold(self.scores, level).to(scores)[..., None] + _MARGIN
+        inside = scores <= self._threshold(self.scores, level).to(scores)[..., None] + _MARGIN
+        return inside.movedim(-1, predictive.class_axis)
 
     def _threshold(self, scores: Tensor, level: float) -> Tensor:
         """With equal weights, the score of rank ceil((n + 1) level); infinite past n."""
@@ -89,7 +90,7 @@ class Conformal:
 
 def _class_scores(predictive: ClassPredictive) -> Tensor:
     """-log p, but zero for the likeliest class: it is in every set, so it is always covered."""
-    probs: Tensor = predictive.as_tensors().probs
+    probs: Tensor = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
     return (-probs.log()).scatter(-1, probs.argmax(-1, keepdim=True), 0.0)
 
 

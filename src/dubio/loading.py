@@ -6,14 +6,30 @@ from typing import Any
 from torch import nn
 
 from dubio import likelihoods, storage
+from dubio.evaluation import detectors
+from dubio.evaluation.mahalanobis import Mahalanobis
+from dubio.inference.gp import GaussianProcess
+from dubio.inference.laplace import Linearised
+from dubio.inference.mcmc import Sampled
 from dubio.likelihoods import Likelihood
 from dubio.model import Model, SavedModel
-from dubio.nn import Stacked, stack
+from dubio.nn.dropout import WithDropout
+from dubio.nn.stacked import Fused, Members
+from dubio.nn.state import adopt
 from dubio.randomness import private_randomness
 from dubio.tabular.classifier import Classifier
 from dubio.tabular.estimator import SavedEstimator
 from dubio.tabular.outcomes import Classes
 from dubio.tabular.regressor import Regressor
+
+_WRAPPERS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (Fused, GaussianProcess, Linearised, Members, Sampled, WithDropout)
+}
+_DETECTORS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (Mahalanobis, detectors.Energy, detectors.MaxSoftmax, detectors.NearestNeighbours)
+}
 
 
 def load(
@@ -22,8 +38,9 @@ def load(
     """Open a file written by `save`. No code in the file is run.
 
     Args:
-        network: For a `Model`, its architecture: a network or a function that builds one. An
-            ensemble takes one member, or the list of them. The weights go into a copy.
+        network: For a `Model`, its architecture: a network or a function that builds one. The
+            weights go into a copy. An ensemble takes one member or the list of them; a GP takes
+            its kernel, or its kernel and mean network. For a detector, the trained network.
         likelihood: For a `Model` with a likelihood of your own, an instance of it.
     """
     saved = storage.read(path)
@@ -32,29 +49,36 @@ def load(
         estimator = kind(**saved.options)
         estimator.fitted_ = saved.fitted
         return estimator
+    if isinstance(saved, detectors.SavedDetector):
+        if saved.needs_network and network is None:
+            raise ValueError(f"{path} scores a network's features: pass that network as network=")
+        detector = _DETECTORS[saved.kind](network, **saved.options)
+        detector.state = saved.state
+        return detector
     if not isinstance(saved, SavedModel):
         raise ValueError(f"{path} does not hold a dubio model")
-    if network is None:
-        raise ValueError(f"{path} holds a network's weights: pass its architecture as network=")
-    if likelihood is None:
+    if likelihood is None and saved.likelihood != "FromLayer":
         if saved.likelihood not in likelihoods.__all__:
             raise ValueError(f"{path} needs your {saved.likelihood}: pass one as likelihood=")
         likelihood = getattr(likelihoods, saved.likelihood)(**saved.options)
-    model = Model(_architecture(network, saved.members), copy.deepcopy(likelihood))
-    dtypes = {value.dtype for value in saved.state.values() if value.is_floating_point()}
-    if len(dtypes) == 1:
-        model.to(dtypes.pop())
+    with private_randomness(None):
+        built = _architecture(network, saved.wrappers, path)
+    model = Model(built, copy.deepcopy(likelihood), draws=saved.draws)
     try:
-        model.load_state_dict(saved.state)
+        adopt(model, saved.state)
     except RuntimeError as error:
         raise ValueError(f"the network does not match the weights in {path}: {error}") from None
-    model.conformal = saved.conformal
+    model.conformal, model.temperature = saved.conformal, saved.temperature
     return model
 
 
-def _architecture(network: Any, members: int | None) -> nn.Module:
-    if isinstance(network, list | tuple):
-        return stack(network)
-    with private_randomness(None):
-        built = copy.deepcopy(network) if isinstance(network, nn.Module) else network()
-    return built if members is None or isinstance(built, Stacked) else stack([built] * members)
+def _architecture(network: Any, wrappers: list[Any], path: storage.PathLike) -> nn.Module:
+    if network is None and [name for name, _ in wrappers] != ["GaussianProcess"]:
+        raise ValueError(f"{path} holds a network's weights: pass its architecture as network=")
+    is_factory = callable(network) and not isinstance(network, nn.Module)
+    built = network() if is_factory else copy.deepcopy(network)
+    names = [name for name, _ in wrappers]
+    missing = names.index(type(built).__name__) if type(built) in _WRAPPERS.values() else None
+    for name, options in reversed(wrappers[:missing]):
+        built = _WRAPPERS[name].around(built, **options)
+    return built

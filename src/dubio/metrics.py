@@ -1,6 +1,6 @@
 """Scores of predictions. Each takes the outcomes first, and returns the mean over rows.
 
-Lower is better, but for `coverage`. `scorer` makes any of them a scikit-learn scorer.
+Lower is better, but for `coverage` and `auroc`. `scorer` makes one a scikit-learn scorer.
 """
 
 from dataclasses import dataclass
@@ -15,10 +15,12 @@ from dubio.checks import as_tensor, check_choice, check_level, match_targets
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 
 __all__ = [
+    "auroc",
     "brier",
     "calibration_error",
     "coverage",
     "crps",
+    "false_alarm_rate",
     "interval_score",
     "nll",
     "pinball",
@@ -136,12 +138,27 @@ def calibration_gaps(y: Any, predictive: Predictive | Any, bins: int = 10) -> Te
     return torch.bincount(which, gaps, minlength=bins) / len(positions)
 
 
+def auroc(usual: Any, strange: Any) -> float:
+    """The chance that a strange input scores above a usual one, from the scores of each."""
+    from sklearn.metrics import roc_auc_score
+
+    scores = [_array(as_tensor(part).double()) for part in (usual, strange)]
+    return float(roc_auc_score(np.repeat([0, 1], [len(s) for s in scores]), np.concatenate(scores)))
+
+
+def false_alarm_rate(usual: Any, strange: Any, detection: float = 0.95) -> float:
+    """The share of usual inputs flagged by the highest threshold that catches `detection`."""
+    scores = as_tensor(strange).double().sort(descending=True).values
+    rank = int(np.ceil(check_level(detection, "detection") * len(scores) * (1 - 1e-12)))
+    return float((as_tensor(usual).to(scores) >= scores[rank - 1]).double().mean())
+
+
 def scorer(name: str, **options: Any) -> "_Scorer":
     """A metric as scikit-learn's `scoring=`, for a dubio estimator or a Pipeline ending in one.
 
     Losses are negated, so that greater is better. `coverage` is reported as it is.
     """
-    check_choice("name", name, [metric for metric in __all__ if metric != "scorer"])
+    check_choice("name", name, sorted(set(__all__) - {"scorer", "auroc", "false_alarm_rate"}))
     return _Scorer(name, options)
 
 
@@ -182,7 +199,7 @@ def _class_view(y: Any, predictive: Any) -> tuple[Tensor, Tensor]:
         probs = as_tensor(predictive).double()
         probs = torch.stack([1 - probs, probs], -1) if probs.ndim == 1 else probs
         return probs.cpu(), ClassPredictive(probs[None]).positions(y).cpu()
-    probs = predictive.as_tensors().probs
+    probs = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
     return probs.flatten(0, -2).cpu(), predictive.positions(y).flatten().cpu()
 
 

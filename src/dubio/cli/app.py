@@ -41,6 +41,7 @@ DayFirst = Annotated[
     bool | None, Option("--day-first/--month-first", help="The order in dates that leave it open.")
 ]
 Device = Annotated[str, Option(help="Where to train, such as cuda.")]
+TimeLimit = Annotated[float | None, Option(help="Seconds to fit in, roughly.")]
 Seed = Annotated[int, Option(help="The same seed gives the same model.")]
 
 
@@ -57,7 +58,9 @@ def fit(
     target: Target,
     output: Annotated[Path, Option("--output", "-o", help="Where to write the model.")],
     task: TaskOption = Task.auto,
-    method: Annotated[str, Option(help="ensemble.")] = "ensemble",
+    method: Annotated[
+        str, Option(help="ensemble, gp, variational, dropout, mcmc or laplace.")
+    ] = "ensemble",
     likelihood: Annotated[
         str, Option(help="auto, mixture, normal, student_t, lognormal or count.")
     ] = "auto",
@@ -71,6 +74,7 @@ def fit(
     decimal: Decimal = None,
     day_first: DayFirst = None,
     device: Device = "cpu",
+    time_limit: TimeLimit = None,
     seed: Seed = 0,
 ) -> None:
     """Train a model on a table, and print its held-out quality."""
@@ -82,7 +86,11 @@ def fit(
     dialect = Dialect(decimal, day_first, missing or [])
     study = Study.read(data, target, task, dialect, drop, categorical, group, time, weight)
     options = fitting.noise_options(study, likelihood, bounds)
-    model = study.fit(study.estimator(method=method, device=device, random_state=seed, **options))
+    model = study.fit(
+        study.estimator(
+            method=method, device=device, time_limit=time_limit, random_state=seed, **options
+        )
+    )
     model.save(output)
     fitting.print_summary(model, study, output)
 

@@ -48,6 +48,8 @@ def print_summary(model: Any, study: Study, output: Path) -> None:
     header = [f"on {rows['held out']:,} held-out rows", "model", "constant baseline"]
     show(header, [(name, *pair) for name, pair in model.held_out_.items()])
     say()
+    for note in model.notes_:
+        say(f"Note: {note}")
     say(f"Saved to {output}")
 
 

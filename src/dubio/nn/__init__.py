@@ -1,5 +1,23 @@
-"""Layers that give several opinions at once, along a leading axis."""
+"""Layers for probabilistic models. They go inside any `nn.Module`, and a `Model` finds them."""
 
+from dubio.nn.centres import CentreLoss
+from dubio.nn.distributions import DistributionLambda, VariableLayer
+from dubio.nn.dropout import MCDropout
+from dubio.nn.gp import VariationalGaussianProcess
 from dubio.nn.stacked import Members, Stacked, StackedLinear, stack
+from dubio.nn.variational import Conv2dVariational, DenseVariational, variational
 
-__all__ = ["Members", "Stacked", "StackedLinear", "stack"]
+__all__ = [
+    "CentreLoss",
+    "Conv2dVariational",
+    "DenseVariational",
+    "DistributionLambda",
+    "MCDropout",
+    "Members",
+    "Stacked",
+    "StackedLinear",
+    "VariableLayer",
+    "VariationalGaussianProcess",
+    "stack",
+    "variational",
+]

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from dubio import batches
 from dubio.nn.modes import in_mode
+from dubio.nn.wrapper import Wrapper
 
 
 class Stacked(nn.Module):
@@ -47,7 +49,19 @@ class StackedLinear(Stacked):
         return "{1}, {2}, members={0}".format(*self.weight.shape)
 
 
-class Members(Stacked):
+class _Ensemble(Stacked, Wrapper):
+    members: int
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"members": self.members}
+
+    @classmethod
+    def around(cls, network: Any, members: int = 2) -> Stacked:
+        return stack(network if isinstance(network, list | tuple) else [network] * members)
+
+
+class Members(_Ensemble):
     """Any networks, run in turn."""
 
     def __init__(self, networks: Sequence[nn.Module]) -> None:
@@ -55,10 +69,10 @@ class Members(Stacked):
         self.networks, self.members = nn.ModuleList(networks), len(networks)
 
     def forward(self, x: Any) -> Tensor:
-        return torch.stack([network(x) for network in self.networks])
+        return torch.stack([batches.call(network, x) for network in self.networks])
 
 
-class _Fused(Stacked):
+class Fused(_Ensemble):
     """A perceptron's own code, over stacked weights."""
 
     def __init__(self, layers: nn.Module, members: int) -> None:
@@ -81,14 +95,14 @@ def stack(networks: Sequence[nn.Module]) -> Stacked:
     """Copies of `networks` as one module. Perceptrons of one shape are fused; others take turns."""
     copies = [copy.deepcopy(network) for network in networks]
     descriptions = {_describe_perceptron(network) for network in copies}
-    if len(descriptions) > 1 or None in descriptions:
+    if len(descriptions) > 1 or None in descriptions or isinstance(copies[0], nn.Linear):
         return Members(copies)
     fused = fx.symbolic_trace(copies[0])
     for name, layer in list(fused.named_modules()):
         if isinstance(layer, nn.Linear):
             layers: list[Any] = [network.get_submodule(name) for network in copies]
             fused.add_submodule(name, StackedLinear.of(layers))
-    return _Fused(fused, len(copies))
+    return Fused(fused, len(copies))
 
 
 def _describe_perceptron(network: nn.Module) -> str | None:

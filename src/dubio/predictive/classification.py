@@ -19,11 +19,13 @@ from dubio.randomness import new_generator
 class ClassPredictive(Predictive):
     """Built from each opinion's logits, `[S, N, K]`.
 
-    Outcomes are positions 0..K-1, or the labels in `classes` if it is given.
+    Outcomes are positions 0..K-1, or the labels in `classes` if it is given. `probs` has its
+    classes on `class_axis`, which is 1 for images.
     """
 
     logits: Tensor
     classes: NDArray[Any] | None = None
+    class_axis: int = -1
 
     @cached_property
     def _log_probs(self) -> Tensor:
@@ -31,12 +33,13 @@ class ClassPredictive(Predictive):
 
     @property
     def members(self) -> Values:
-        return self._export(self._log_probs.exp())
+        axis = self.class_axis + (self.class_axis > 0)
+        return self._export(self._log_probs.exp().movedim(-1, axis))
 
     @property
     def probs(self) -> Values:
         """The probability of each class, `[N, K]`."""
-        return self._export(self._log_probs.exp().mean(0))
+        return self._export(self._log_probs.exp().mean(0).movedim(-1, self.class_axis))
 
     @property
     def aleatoric(self) -> Values:

@@ -126,24 +126,85 @@ class StudentT(Symmetric):
 
 
 @dataclass(frozen=True, eq=False)
-class Poisson(Family):
-    discrete = True
+class Laplace(Symmetric):
+    def log_prob(self, z: Tensor) -> Tensor:
+        return -math.sqrt(2) * (z - self.mean).abs() / self.std - (math.sqrt(2) * self.std).log()
+
+    def _standard_log_cdf(self, t: Tensor) -> Tensor:
+        log_tail = -math.sqrt(2) * t.abs() - math.log(2)
+        return log_tail.where(t < 0, (-log_tail.exp()).log1p())
+
+    def cdf(self, z: Tensor) -> Tensor:
+        return self._standard_log_cdf((z - self.mean) / self.std).exp()
+
+    def at_probit(self, probit: Tensor) -> Tensor:
+        log_tail = torch.special.log_ndtr(-probit.abs()) + math.log(2)
+        return self.mean - self.std * probit.sign() * log_tail / math.sqrt(2)
+
+
+@dataclass(frozen=True, eq=False)
+class LogNormal(Family):
+    """The log of the value is Normal, with mean `centre` and standard deviation `spread`."""
+
+    centre: Tensor
+    spread: Tensor
+
+    @classmethod
+    def of(cls, centre: Tensor, spread: Tensor) -> Self:
+        return cls((centre + spread.square() / 2).exp(), centre, spread)
 
     @property
     def variance(self) -> Tensor:
-        return self.mean
+        return self.mean.square() * self.spread.square().expm1()
 
     def log_prob(self, z: Tensor) -> Tensor:
-        log_prob = torch.xlogy(z, self.mean) - self.mean - torch.lgamma(z + 1)
-        return log_prob.where((z >= 0) & (z == z.round()), -math.inf)
+        logs = z.where(z > 0, 1).log()
+        return (Normal(self.centre, self.spread).log_prob(logs) - logs).where(z > 0, -math.inf)
+
+    def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
+        return Normal(self.centre, self.spread).log_mass(
+            *(z.clamp(min=0).log() for z in (low, high))
+        )
+
+    def cdf(self, z: Tensor) -> Tensor:
+        return Normal(self.centre, self.spread).cdf(z.clamp(min=0).log())
+
+    def at_probit(self, probit: Tensor) -> Tensor:
+        return torch.addcmul(self.centre, self.spread, probit).exp()
+
+
+@dataclass(frozen=True, eq=False)
+class Counts(Family):
+    discrete = True
+
+    @abstractmethod
+    def _log_prob(self, count: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _cdf(self, count: Tensor) -> Tensor: ...
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        return self._log_prob(z.clamp(min=0)).where((z >= 0) & (z == z.round()), -math.inf)
 
     def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
         """Counts are asked about one at a time."""
         return self.log_prob(high.floor()).where(high > low, -math.inf)
 
     def cdf(self, z: Tensor) -> Tensor:
-        below: Tensor = torch.special.gammaincc(z.floor().clamp(0, 1e15) + 1, self.mean)
-        return below.where(z >= 0, 0)
+        return self._cdf(z.floor().clamp(0, 1e15)).where(z >= 0, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Poisson(Counts):
+    @property
+    def variance(self) -> Tensor:
+        return self.mean
+
+    def _log_prob(self, count: Tensor) -> Tensor:
+        return torch.xlogy(count, self.mean) - self.mean - torch.lgamma(count + 1)
+
+    def _cdf(self, count: Tensor) -> Tensor:
+        return torch.special.gammaincc(count + 1, self.mean)
 
     def at_probit(self, probit: Tensor) -> Tensor:
         from scipy.stats import poisson
@@ -151,11 +212,40 @@ class Poisson(Family):
         return _in_numpy(poisson.ppf, normal_cdf(probit.clamp(-8, 8)), self.mean)
 
 
+@dataclass(frozen=True, eq=False)
+class NegativeBinomial(Counts):
+    """Counts with variance mean + mean^2 / size."""
+
+    size: Tensor
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean + self.mean.square() / self.size
+
+    def _log_prob(self, count: Tensor) -> Tensor:
+        size, mean = self.size.double(), self.mean.double()  # The gamma functions nearly cancel.
+        ways = (count + size).lgamma() - size.lgamma() - (count + 1).lgamma()
+        odds = torch.xlogy(count, mean / (mean + size)) - size * (mean / size).log1p()
+        return (ways + odds).to(self.mean.dtype)
+
+    def _cdf(self, count: Tensor) -> Tensor:
+        from scipy.special import betainc
+
+        return _in_numpy(betainc, self.size, count + 1, self.size / (self.size + self.mean))
+
+    def at_probit(self, probit: Tensor) -> Tensor:
+        from scipy.stats import nbinom
+
+        level = normal_cdf(probit.clamp(-8, 8))
+        return _in_numpy(nbinom.ppf, level, self.size, self.size / (self.size + self.mean))
+
+
 def normal_cdf(probit: Tensor) -> Tensor:
     """Phi. Unlike `torch.special.ndtr` it stays precise in the left tail."""
     return torch.erfc(probit / -math.sqrt(2)) / 2
 
 
-def _in_numpy(function: Callable[..., Any], first: Tensor | float, second: Tensor) -> Tensor:
-    arguments = (a.detach().cpu().numpy() if isinstance(a, Tensor) else a for a in (first, second))
-    return torch.from_numpy(np.asarray(function(*arguments))).to(second)
+def _in_numpy(function: Callable[..., Any], *arguments: Any) -> Tensor:
+    """The result has the dtype and device of the last argument."""
+    arrays = (a.detach().cpu().numpy() if isinstance(a, Tensor) else a for a in arguments)
+    return torch.from_numpy(np.asarray(function(*arrays))).to(arguments[-1])

@@ -28,12 +28,14 @@ class Classifier(ClassifierMixin, Estimator[Classes]):  # type: ignore[misc]
         categorical: Any = None,
         dialect: cells.Dialect | None = None,
         device: Any = "cpu",
+        time_limit: float | None = None,
         random_state: Any = 0,
     ) -> None:
         self.method = method
         self.categorical = categorical
         self.dialect = dialect
         self.device = device
+        self.time_limit = time_limit
         self.random_state = random_state
 
     def predict(self, X: Any) -> NDArray[Any]:

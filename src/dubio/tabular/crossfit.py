@@ -3,20 +3,19 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dubio.model import Model
-from dubio.nn.modes import in_mode
 from dubio.tabular.folds import Folds
-from dubio.tabular.network import FrozenNetwork, Shape, TableNetwork
+from dubio.tabular.network import DRAWS, FrozenNetwork, Shape, TableNetwork
 from dubio.tabular.problem import Problem
 from dubio.training import Soap, fit
 
-PER_FOLD = 2
-_FINAL_MEMBERS = 8
+_FINAL_FOLDS = 4
 _CHECKS, _PATIENCE = 20, 4
 _ROWS_PER_CHECK = 1500
 
@@ -32,16 +31,23 @@ class Recipe:
     weight_decay: float = 0.01
     dropout: float = 0.0
     gating: float = 0.0
+    layers: str = "plain"
+    per_fold: int = 2
+    time_share: float = 0.9
 
 
 @dataclass(frozen=True, eq=False)
 class CrossFit:
-    """`outputs` (`[2, len(rows), P]`) come from the members that held out `rows`.
+    """`network` predicts, and `scoring` held out `rows`. They differ only in time order.
 
+    Each has its members' folds beside it. `outputs` is `[opinions, len(rows), P]`.
     `loss` is their mean negative log-likelihood, and `peak` how far into training it was least.
     """
 
     network: FrozenNetwork
+    folds: Tensor
+    scoring: FrozenNetwork
+    scoring_folds: Tensor
     rows: Tensor
     outputs: Tensor
     loss: float
@@ -51,9 +57,11 @@ class CrossFit:
 def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> CrossFit:
     """`extra` holds more inputs for each row."""
     folds, device = problem.folds, problem.device
-    scoring = torch.arange(folds.count).repeat(PER_FOLD)
+    scoring = torch.arange(folds.count).repeat(recipe.per_fold)
     # In time order each fold lacks the latest rows, so other members, trained on all, predict.
-    member_folds = torch.cat([scoring, torch.full([_FINAL_MEMBERS * folds.ordered], -1)])
+    member_folds = torch.cat(
+        [scoring, torch.full([_FINAL_FOLDS * recipe.per_fold * folds.ordered], -1)]
+    )
     x = problem.x if extra is None else torch.cat([problem.x, extra], 1)
     shape = Shape(
         members=len(member_folds),
@@ -64,11 +72,12 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
         n_extra=x.shape[1] - problem.x.shape[1],
         dropout=recipe.dropout,
         gating=recipe.gating,
+        layers=recipe.layers,
     )
     likelihood, y = problem.objective()
     network = TableNetwork(problem.layout, shape)
     filled = x.where(~x.isnan(), network.stand_ins[0]).to(device)
-    model = Model(network, likelihood).to(device)
+    model = Model(network, likelihood, draws=DRAWS).to(device)
     x, y, weight = x.to(device), y.to(device), problem.weight.to(device)
 
     def held_out_loss(rows: Tensor, outputs: Tensor) -> float:
@@ -89,14 +98,23 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
         checks=_CHECKS,
         patience=_PATIENCE,
         averaging=0.9,
+        time_limit=problem.time_left(recipe.time_share),
         seed=int(torch.randint(2**31, ())),
     )
     rows, outputs = _out_of_fold(model, x, folds, member_folds)
-    kept = member_folds < 0 if folds.ordered else member_folds >= 0
-    state = {name: value.cpu()[kept] for name, value in network.state_dict().items()}
-    frozen = FrozenNetwork(problem.layout, replace(shape, members=int(kept.sum())), state)
-    peak = history.best_step / recipe.steps
-    return CrossFit(frozen, rows, outputs.cpu(), held_out_loss(rows, outputs), peak)
+
+    def frozen(kept: Tensor) -> tuple[FrozenNetwork, Tensor]:
+        state = {name: value.cpu()[kept] for name, value in network.state_dict().items()}
+        own = replace(shape, members=int(kept.sum()))
+        return FrozenNetwork(problem.layout, own, state), member_folds[kept]
+
+    scorers = frozen(member_folds >= 0)
+    predictors = frozen(member_folds < 0) if folds.ordered else scorers
+    loss, peak = (
+        held_out_loss(rows, outputs),
+        (history.steps.index(history.best_step) + 1) / _CHECKS,
+    )
+    return CrossFit(*predictors, *scorers, rows, outputs.cpu(), loss, peak)
 
 
 def _out_of_fold(
@@ -106,7 +124,8 @@ def _out_of_fold(
     scored = [folds.scored(fold) for fold in range(folds.count)]
     thinned = [rows[:: math.ceil(len(rows) / (limit or len(rows)))] for rows in scored]
     table = pad_sequence(thinned, batch_first=True, padding_value=-1)
-    with torch.no_grad(), in_mode(model, training=False):
-        outputs = torch.cat([model(x[rows]) for rows in table[member_folds].split(256, 1)], 1)
-    by_fold = outputs[: PER_FOLD * folds.count].unflatten(0, (PER_FOLD, folds.count))
+    opinions: Any = model.opinions()
+    outputs = torch.cat([opinions.whole(x[rows]) for rows in table[member_folds].split(256, 1)], 1)
+    scoring = outputs.unflatten(0, (-1, len(member_folds)))[:, member_folds >= 0]
+    by_fold = scoring.reshape(-1, folds.count, *outputs.shape[1:])
     return table[table >= 0], by_fold[:, table >= 0]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from numbers import Integral
+from time import monotonic
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -30,6 +31,7 @@ from dubio.tabular.outcomes import Classes, Quantities
 from dubio.tabular.problem import Core, Problem
 
 _CHUNK = 8192
+_TRAINING_SHARE = 0.9
 _Outcomes = TypeVar("_Outcomes", Classes, Quantities)
 
 
@@ -46,6 +48,7 @@ class Fitted(Generic[_Outcomes]):
     novelty: Novelty
     held_out: dict[str, tuple[float, float]]
     rows: dict[str, int]
+    notes: list[str]
 
     def predict(self, x: Tensor) -> Predictive:
         return self.outcomes.finish(self.core.predict(x))
@@ -67,6 +70,7 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
     categorical: Any
     dialect: cells.Dialect | None
     device: Any
+    time_limit: float | None
     random_state: Any
     fitted_: Fitted[_Outcomes]
 
@@ -92,6 +96,11 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
         """
         check_choice("method", self.method, METHODS)
         device, dialect = check_device(self.device), self.dialect or cells.Dialect()
+        if self.time_limit is not None and not self.time_limit > 0:
+            raise ValueError(
+                f"time_limit must be a positive number of seconds; got {self.time_limit!r}"
+            )
+        deadline = self.time_limit and monotonic() + _TRAINING_SHARE * self.time_limit
         if groups is not None and time is not None:
             raise ValueError("pass groups or time, not both")
         frame, named = as_frame(X)
@@ -111,8 +120,10 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
                 labels = None if groups is None else groups[kept]
                 units = related_rows(x, latent, labels, discrete=outcomes.discrete)
                 folds = Folds.shuffled(units, latent if spans is None else None)
-            problem = Problem(x, latent, spans, weight, layout, outcomes.head, folds, device)
-            trained = METHODS[self.method](problem)
+            problem = Problem(
+                x, latent, spans, weight, layout, outcomes.head, folds, device, deadline
+            )
+            trained = METHODS[self.method].train(problem)
             outcomes = outcomes.calibrated(problem, trained)
             held_out, rows = outcomes.finish(trained.held_out), trained.rows
             observed = outcomes.observed(targets)
@@ -126,6 +137,7 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
                 Novelty.fit(layout.places(x), folds.slices),
                 outcomes.scores(held_out, observed, rows, conformal),
                 {"used": len(x), "left out": n_given - len(x), "held out": len(rows)},
+                trained.notes,
             )
         return self
 
@@ -187,6 +199,11 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
     def rows_(self) -> dict[str, int]:
         """How many rows were used, left out, and scored while held out."""
         return dict(self._fitted().rows)
+
+    @property
+    def notes_(self) -> list[str]:
+        """What the method has to say about its own fit, such as chains that did not mix."""
+        return list(self._fitted().notes)
 
     @property
     def target_names_(self) -> list[str]:

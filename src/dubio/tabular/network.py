@@ -4,15 +4,19 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dubio.nn import Stacked, StackedLinear
+from dubio.likelihoods import Categorical
+from dubio.model import Model
+from dubio.nn import DenseVariational, MCDropout, Stacked, StackedLinear
 from dubio.storage import storable
 from dubio.tabular.encoder import Layout
 
+DRAWS = 10
 _CODE_SIZE = 4
 _LOWEST_FREQUENCY = 0.05
 
@@ -23,7 +27,8 @@ class Shape:
     """`waves` for each number start at up to `frequency` cycles a standard deviation.
 
     `n_extra` more inputs follow the encoded ones. Each input has a gate that can fade it out,
-    which learns `gating` times as fast as the weights.
+    which learns `gating` times as fast as the weights. `layers` is "plain", or "dropout" or
+    "variational" to draw at prediction.
     """
 
     members: int
@@ -34,6 +39,7 @@ class Shape:
     n_extra: int = 0
     dropout: float = 0.0
     gating: float = 0.0
+    layers: str = "plain"
 
 
 class TableNetwork(Stacked):
@@ -57,23 +63,25 @@ class TableNetwork(Stacked):
         self.levels = nn.Parameter(torch.randn(members, sum(layout.code_sizes) * _CODE_SIZE) * 0.1)
         n_inputs = layout.n_plain + shape.n_extra + len(bands) + len(layout.code_sizes) * _CODE_SIZE
         sizes = [n_inputs, shape.width, shape.width, shape.n_outputs]
-        self.layers = nn.ModuleList(
-            StackedLinear(*pair, members=members) for pair in pairwise(sizes)
-        )
+        kind = DenseVariational if shape.layers == "variational" else StackedLinear
+        self.layers = nn.ModuleList(kind(*pair, members=members) for pair in pairwise(sizes))
+        self.dropout = MCDropout(shape.dropout) if shape.layers == "dropout" else None
         own = layout.stand_ins[[member % len(layout.stand_ins) for member in range(members)]]
         self.register_buffer("stand_ins", functional.pad(own, (0, shape.n_extra))[:, None].float())
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.embed(x)
-        *inner, last = self.layers
-        for layer in inner:
+        return self.layers[-1](self.hidden(x))
+
+    def hidden(self, x: Tensor) -> Tensor:
+        hidden, rate = self.embed(x), self.shape.dropout
+        for layer in list(self.layers)[:-1]:
             hidden = functional.silu(layer(hidden))
-            if self.training and self.shape.dropout:
+            if self.training and rate:
                 # Members share the mask, since drawing it costs more than the layer does.
-                kept = torch.rand_like(hidden[0]) > self.shape.dropout
-                hidden = hidden * (kept / (1 - self.shape.dropout))
-        output: Tensor = last(hidden)
-        return output
+                hidden = hidden * ((torch.rand_like(hidden[0]) > rate) / (1 - rate))
+            elif self.dropout is not None:
+                hidden = self.dropout(hidden)
+        return hidden
 
     def embed(self, x: Tensor) -> Tensor:
         layout = self.layout
@@ -114,12 +122,20 @@ class FrozenNetwork:
     shape: Shape
     state: dict[str, Tensor]
 
-    @cached_property
-    def module(self) -> TableNetwork:
+    def thawed(self, dtype: torch.dtype = torch.float32) -> TableNetwork:
         with torch.device("meta"):
             network = TableNetwork(self.layout, self.shape)
-        network.load_state_dict({k: v.double() for k, v in self.state.items()}, assign=True)
-        return network.eval().requires_grad_(False)
+        state = {name: value.to(dtype, copy=True) for name, value in self.state.items()}
+        network.load_state_dict(state, assign=True)
+        return network
+
+    @cached_property
+    def module(self) -> TableNetwork:
+        return self.thawed(torch.float64).eval().requires_grad_(False)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.cat([self.module(chunk) for chunk in x.split(256)], 1)
+        """`[opinions, N, outputs]`."""
+        run: Any = self.module
+        if self.shape.layers != "plain":
+            run = Model(self.module, Categorical(), draws=DRAWS).opinions()
+        return torch.cat([run(chunk) for chunk in x.split(256)], 1)

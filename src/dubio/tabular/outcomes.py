@@ -28,16 +28,16 @@ _SCORED_ROWS = 2000
 @storable
 @dataclass(frozen=True, eq=False)
 class Quantities:
-    """Numeric targets. `noise` multiplies each one's aleatoric spread."""
+    """Numeric targets. `noise` multiplies each one's aleatoric spread, of this `shape`."""
 
     names: list[str]
-    likelihood: str
     target_map: TargetMap
     noise: Tensor
+    shape: str
 
     @property
     def head(self) -> Head:
-        return Head(target.NOISE_SHAPES[self.likelihood], len(self.names))
+        return Head(self.shape, len(self.names))
 
     @property
     def discrete(self) -> bool:

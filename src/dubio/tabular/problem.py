@@ -1,6 +1,7 @@
 """What the estimators hand to a method, and what a method hands back."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -70,9 +71,16 @@ class Problem:
     head: Head
     folds: Folds
     device: torch.device
+    deadline: float | None = None
 
     def __len__(self) -> int:
         return len(self.x)
+
+    def time_left(self, share: float = 1.0) -> float | None:
+        """A share of the seconds until the deadline, but never none at all."""
+        return (
+            None if self.deadline is None else max(share * (self.deadline - time.monotonic()), 0.05)
+        )
 
     def objective(self, likelihood: Likelihood | None = None) -> tuple[Likelihood, Tensor]:
         """The likelihood to train by, and the outcomes in the form that it takes."""
@@ -105,3 +113,4 @@ class Trained:
     core: Core
     rows: Tensor
     held_out: Predictive
+    notes: list[str] = field(default_factory=list)

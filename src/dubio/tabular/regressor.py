@@ -14,6 +14,7 @@ from dubio.predictive.target_map import TargetMap
 from dubio.tabular import cells, target
 from dubio.tabular.estimator import Estimator
 from dubio.tabular.frames import as_targets
+from dubio.tabular.methods import METHODS
 from dubio.tabular.outcomes import Quantities
 
 
@@ -21,7 +22,7 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
     """Predicts one or several numbers from a NumPy, pandas or polars table.
 
     Args:
-        method: How to model what is not known.
+        method: "ensemble", "gp", "variational", "dropout", "mcmc" or "laplace".
         likelihood: "auto" infers whole numbers and long tails, under noise that may be skewed or
             have several peaks. Or one of "mixture", "normal", "student_t", "lognormal", "count".
         bounds: "auto", None, or `(lower, upper)` with None for an open end. Several targets may
@@ -29,6 +30,7 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
         categorical: Names or positions of columns to read as categories, whatever they hold.
         dialect: How to read cells that hold text: see `dubio.Dialect`.
         device: Where to train. Prediction runs on the CPU.
+        time_limit: Seconds to fit in, roughly. It shortens the training of networks.
         random_state: The seed. None gives a new one each time.
     """
 
@@ -41,6 +43,7 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
         categorical: Any = None,
         dialect: cells.Dialect | None = None,
         device: Any = "cpu",
+        time_limit: float | None = None,
         random_state: Any = 0,
     ) -> None:
         self.method = method
@@ -49,6 +52,7 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
         self.categorical = categorical
         self.dialect = dialect
         self.device = device
+        self.time_limit = time_limit
         self.random_state = random_state
 
     def predict(self, X: Any) -> NDArray[np.float64]:
@@ -69,7 +73,7 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
     def targets_(self) -> dict[str, str]:
         """What was inferred about each target."""
         outcomes = self._fitted().outcomes
-        phrases = target.describe(outcomes.target_map, outcomes.likelihood)
+        phrases = target.describe(outcomes.target_map, outcomes.shape)
         return dict(zip(outcomes.names, phrases, strict=True))
 
     def __sklearn_tags__(self) -> Any:
@@ -101,4 +105,9 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
             target.infer(targets[name].to_numpy(), name, self.likelihood, own)
             for name, own in zip(names, bounds if each else [bounds] * len(names), strict=True)
         ]
-        return Quantities(names, self.likelihood, TargetMap.stack(maps), torch.ones(()))
+        shape = target.NOISE_SHAPES[self.likelihood]
+        if not METHODS[self.method].mixtures and shape == "mixture":
+            if self.likelihood == "mixture":
+                raise ValueError(f"method={self.method!r} has no mixture likelihood; use 'normal'")
+            shape = "normal"
+        return Quantities(names, TargetMap.stack(maps), torch.ones(()), shape)

@@ -61,7 +61,7 @@ def spans(target_map: TargetMap, y: Tensor) -> tuple[Tensor, Tensor]:
     return drawn_in, torch.stack(target_map.preimage(y), -1) + (drawn_in - z)[..., None]
 
 
-def describe(target_map: TargetMap, likelihood: str) -> list[str]:
+def describe(target_map: TargetMap, noise_shape: str) -> list[str]:
     """One phrase for each target."""
     shape = {"mixture": "a mixture of Normals", "normal": "Normal", "student_t": "Student-t"}
     fields = (target_map.whole, target_map.bend_to > 0, target_map.lower, target_map.upper)
@@ -70,7 +70,7 @@ def describe(target_map: TargetMap, likelihood: str) -> list[str]:
         facts = ["whole numbers" if whole else "numbers"]
         facts += [f"at least {lower:.10g}"] * math.isfinite(lower)
         facts += [f"at most {upper:.10g}"] * math.isfinite(upper)
-        noise = f"noise is {shape[NOISE_SHAPES[likelihood]]}" + " on a log-like scale" * bent
+        noise = f"noise is {shape[noise_shape]}" + " on a log-like scale" * bent
         phrases.append(f"{', '.join(facts)}; {noise}")
     return phrases
 

@@ -1,6 +1,8 @@
 """One training loop for every model."""
 
-from dubio.training.loop import DivergenceError, History, fit
+from dubio.training.loop import fit
+from dubio.training.run import DivergenceError, History
+from dubio.training.sam import SAM
 from dubio.training.soap import Soap
 
-__all__ = ["DivergenceError", "History", "Soap", "fit"]
+__all__ = ["SAM", "DivergenceError", "History", "Soap", "fit"]

@@ -1,10 +1,25 @@
 """The table of methods. A method is a function from a `Problem` to a `Trained`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from dubio.tabular.methods import ensemble
+from dubio.tabular.methods import drawn, ensemble, gp, laplace, mcmc
 from dubio.tabular.problem import Problem, Trained
 
-METHODS: dict[str, Callable[[Problem], Trained]] = {
-    "ensemble": ensemble.train,
+
+@dataclass(frozen=True)
+class Method:
+    """`mixtures` says whether its noise can be a mixture. If not, the default is one Normal."""
+
+    train: Callable[[Problem], Trained]
+    mixtures: bool
+
+
+METHODS = {
+    "ensemble": Method(ensemble.train, mixtures=True),
+    "gp": Method(gp.train, mixtures=False),
+    "variational": Method(drawn.variational, mixtures=True),
+    "dropout": Method(drawn.dropout, mixtures=True),
+    "mcmc": Method(mcmc.train, mixtures=False),
+    "laplace": Method(laplace.train, mixtures=False),
 }

@@ -6,6 +6,7 @@ are pooled.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,17 +61,26 @@ def gentle_recipe(problem: Problem, flexible: Recipe, peak: float) -> Recipe:
     return replace(smooth, steps=steps, lr=0.01, weight_decay=(150 / steps) ** 2)
 
 
+def candidates(problem: Problem, recipe: Recipe) -> list[CrossFit]:
+    first = cross_fit(problem, recipe)
+    if first.peak > _EARLY_PEAK:
+        return [first]
+    return [first, cross_fit(problem, gentle_recipe(problem, recipe, first.peak))]
+
+
+def best_single(problem: Problem, **changes: Any) -> CrossFit:
+    """The better recipe, with one member for each fold. The other network methods start here."""
+    recipe = replace(flexible_recipe(problem), per_fold=1, **changes)
+    return min(candidates(problem, recipe), key=lambda fit: fit.loss)
+
+
 def train(problem: Problem) -> Trained:
     recipe = flexible_recipe(problem)
-    fits = [cross_fit(problem, recipe)]
-    if fits[0].peak <= _EARLY_PEAK:
-        fits.append(cross_fit(problem, gentle_recipe(problem, recipe, fits[0].peak)))
+    fits = candidates(problem, recipe)
     local = _neighbours_if_of_use(problem, min(fits, key=lambda fit: fit.loss))
     if local is not None:
         fits.append(cross_fit(problem, recipe, extra=local[1]))
     least = min(fit.loss for fit in fits)
-    if __import__("os").environ.get("DBG"):
-        print("   ", [(round(f.loss, 3), round(f.peak, 2), f.network.shape.n_extra) for f in fits])
     fits = [fit for fit in fits if fit.loss <= least + _ABOUT_AS_GOOD]
     networks = [fit.network for fit in fits]
     neighbourhood = local[0] if local is not None and networks[-1].shape.n_extra else None
@@ -98,6 +108,4 @@ def _neighbours_if_of_use(problem: Problem, fit: CrossFit) -> tuple[Neighbourhoo
         return None
     fitted = predictive.members.mean(0).reshape(len(fit.rows), -1)
     explained = survey.explained(fit.rows, problem.values()[fit.rows] - fitted)
-    if __import__("os").environ.get("DBG"):
-        print("    explained", round(explained, 3))
     return survey.finish() if explained > _WORTH_A_LOOK else None

@@ -1,0 +1,58 @@
+"""Small changes to inputs that fool your own model, to see which scores notice."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dubio import batches
+from dubio.checks import as_tensor
+from dubio.likelihoods import Categorical
+from dubio.model import Model
+from dubio.nn.modes import in_mode
+from dubio.predictive.latent import Latent
+from dubio.randomness import private_randomness
+
+__all__ = ["fgsm", "pgd"]
+
+Limits = tuple[float, float] | None
+
+
+def fgsm(model: nn.Module, x: Tensor, y: Any, epsilon: float, *, limits: Limits = None) -> Tensor:
+    """One step of size `epsilon` along the sign of the loss's gradient (Goodfellow et al. 2015).
+
+    `model` is a `Model` or a network that gives logits. `limits` keeps values in a range.
+    """
+    return pgd(model, x, y, epsilon, steps=1, step_size=epsilon, limits=limits)
+
+
+def pgd(
+    model: nn.Module,
+    x: Tensor,
+    y: Any,
+    epsilon: float,
+    *,
+    steps: int = 10,
+    step_size: float | None = None,
+    limits: Limits = None,
+    batch_size: int = 256,
+) -> Tensor:
+    """Several such steps, each kept within `epsilon` of `x` (Madry et al. 2018)."""
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError("adversarial inputs need x as one tensor of real numbers")
+    model = model if isinstance(model, Model) else Model(model, Categorical())
+    size, results = 2.5 * epsilon / steps if step_size is None else step_size, []
+    with in_mode(model, training=False), private_randomness(0, model.anchor().device):
+        for rows, labels in zip(x.split(batch_size), as_tensor(y).split(batch_size), strict=True):
+            start = moved = batches.moved(rows.detach(), model.anchor())
+            for _ in range(steps):
+                with torch.enable_grad():
+                    free = moved.detach().requires_grad_()
+                    output = model(free)
+                    output = output.mean if isinstance(output, Latent) else output
+                    fit = model.likelihood.log_prob(output, labels.to(free.device)).logsumexp(0)
+                    (slope,) = torch.autograd.grad(fit.sum(), free)
+                moved = (moved - size * slope.sign()).clamp(start - epsilon, start + epsilon)
+                moved = moved if limits is None else moved.clamp(*limits)
+            results.append(moved.to(x))
+    return torch.cat(results)

@@ -1,0 +1,197 @@
+"""GP classification: Laplace's method, expectation propagation and elliptical slice sampling.
+
+Each of C latent functions has labels `signs` of +1 or -1, `[C, n]`, and a zero prior mean. The
+approximations replace each label by a Gaussian site (Rasmussen and Williams 2006, chapter 3).
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from dubio.gp.posterior import site_factor
+from dubio.linalg import cholesky, eye_like, log_diagonal, solve_lower
+
+_MAX_SWEEPS = 100
+_DAMPING = 0.75
+
+
+@dataclass(frozen=True, eq=False)
+class Sites:
+    """Site precisions, the weights K^-1 mean, the log evidence, and its gradient in K."""
+
+    precisions: Tensor
+    weights: Tensor
+    log_evidence: float
+    gradient: Tensor
+
+
+def log_link(z: Tensor, link: str) -> Tensor:
+    return logsigmoid(z) if link == "logit" else torch.special.log_ndtr(z)
+
+
+def laplace(covariance: Tensor, signs: Tensor, link: str, last: Sites | None = None) -> Sites:
+    """A Gaussian at the mode, by Newton's method from where the `last` call ended."""
+
+    def objective(weights: Tensor) -> Tensor:
+        f = weights @ covariance
+        return log_link(signs * f, link).sum(1) - (weights * f).sum(1) / 2
+
+    weights = torch.zeros_like(signs)
+    if last is not None and last.weights.shape == signs.shape:
+        weights = last.weights.where((objective(last.weights) > objective(weights))[:, None], 0)
+    for _ in range(_MAX_SWEEPS):
+        f = weights @ covariance
+        slope, precisions, third = _derivatives(f, signs, link)
+        factor, roots = site_factor(covariance, precisions), precisions.sqrt()
+        target = precisions * f + slope
+        step = target - roots * _solve(factor, roots * (target @ covariance)) - weights
+        if (step @ covariance).abs().max() < 1e-7:
+            break
+        before = objective(weights)
+        for _ in range(30):
+            if not (worse := objective(weights + step) < before - 1e-9).any():
+                break
+            step = step / (1 + worse[:, None])
+        weights = weights + step
+    inverse = torch.cholesky_inverse(factor)
+    variances = _variances(covariance, roots, inverse)
+    inverse = inverse.mul_(roots[..., None]).mul_(roots[:, None])
+    # The mode moves with K, which changes the determinant through the third derivative.
+    moved = variances * third / 2
+    moved = moved - (inverse @ (moved @ covariance)[..., None])[..., 0]
+    outer = (weights / 4 + moved / 2).T @ weights
+    value = objective(weights).sum() - log_diagonal(factor)
+    return Sites(precisions, weights, float(value), outer + outer.T - inverse.sum(0) / 2)
+
+
+def propagate(covariance: Tensor, signs: Tensor, link: str, last: Sites | None = None) -> Sites:
+    """Expectation propagation (Minka 2001), updating all sites at once with damping."""
+    precisions, shifts = torch.full_like(signs, 0.1), signs * 0.2
+    if last is not None and last.weights.shape == signs.shape:
+        precisions, shifts = (
+            last.precisions,
+            last.weights + last.precisions * (last.weights @ covariance),
+        )
+    for sweep in range(_MAX_SWEEPS):
+        factor, roots = site_factor(covariance, precisions), precisions.sqrt()
+        inverse = torch.cholesky_inverse(factor)
+        weights = shifts - roots * _solve(factor, roots * (shifts @ covariance))
+        means, variances = weights @ covariance, _variances(covariance, roots, inverse)
+        cavity_variances = variances / inverse.diagonal(0, 1, 2)
+        cavity_means = means - cavity_variances * weights
+        log_mass, slope, bend = _tilted(cavity_means, cavity_variances, signs, link)
+        kept = (1 - bend * cavity_variances).clamp(min=1e-12)
+        wanted = (bend / kept).clamp(min=1e-12), (slope + bend * cavity_means) / kept
+        change = ((wanted[0] - precisions) * variances, (wanted[1] - shifts) * variances.sqrt())
+        if max(part.abs().max() for part in change) < 1e-4 or sweep == _MAX_SWEEPS - 1:
+            break
+        precisions, shifts = precisions.lerp(wanted[0], _DAMPING), shifts.lerp(wanted[1], _DAMPING)
+    sites = log_mass + (cavity_variances / variances).log() / 2 - cavity_means * weights / 2
+    value = sites.sum() - log_diagonal(factor)
+    inverse = inverse.mul_(roots[..., None]).mul_(roots[:, None])
+    return Sites(precisions, weights, float(value), (weights.T @ weights - inverse.sum(0)) / 2)
+
+
+def slice_sample(
+    covariance: Tensor, signs: Tensor, link: str, sites: Sites, chains: int, sweeps: int
+) -> Tensor:
+    """The last state of each chain, `[chains, C, n]`, by elliptical slices (Murray et al. 2010).
+
+    The ellipses come from the Gaussian approximation and not from the prior, so steps are long.
+    The target is still the exact posterior.
+    """
+    roots = sites.precisions.sqrt()
+    explained = solve_lower(
+        site_factor(covariance, sites.precisions), roots[..., None] * covariance
+    )
+    factor = cholesky(covariance - explained.mT @ explained)
+    mean = sites.weights @ covariance
+
+    def draw() -> Tensor:
+        return (factor @ torch.randn(*signs.shape, chains).to(mean)).movedim(-1, 0)
+
+    def excess(offset: Tensor) -> Tensor:
+        """The log of the exact posterior over the approximation."""
+        site = offset * (sites.weights - sites.precisions * offset / 2)
+        return (log_link(signs * (mean + offset), link) - site).sum(-1, keepdim=True)
+
+    offset = draw()
+    for _ in range(sweeps):
+        start, other, level = offset, draw(), excess(offset)
+        level = level + torch.rand_like(level).log()
+        angle = high = torch.rand_like(level) * math.tau
+        low, searching = high - math.tau, torch.ones_like(level, dtype=torch.bool)
+        while searching.any():
+            proposal = start * angle.cos() + other * angle.sin()
+            accepted = searching & (excess(proposal) >= level)
+            offset, searching = proposal.where(accepted, offset), searching & ~accepted
+            low, high = angle.where(angle < 0, low), angle.where(angle >= 0, high)
+            angle = low.lerp(high, torch.rand_like(low))
+    return mean + offset
+
+
+def _solve(factor: Tensor, right: Tensor) -> Tensor:
+    half = solve_lower(factor, right[..., None])
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)[..., 0]
+
+
+def _variances(covariance: Tensor, roots: Tensor, inverse: Tensor) -> Tensor:
+    """The diagonal of (K^-1 + W)^-1, which is K W^1/2 B^-1 W^-1/2."""
+    return ((inverse * covariance) @ roots[..., None])[..., 0].div(roots).clamp(min=1e-300)
+
+
+def _derivatives(f: Tensor, signs: Tensor, link: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-likelihood's first derivative, minus its second, and its third."""
+    z = signs * f
+    if link == "logit":
+        slope = torch.sigmoid(-z)
+        bend = slope * torch.sigmoid(z)
+        third = bend * (1 - 2 * slope)
+    else:
+        slope = _hazard(z)
+        bend = slope * (slope + z)
+        third = bend * (2 * slope + z) - slope
+    return signs * slope, bend.clamp(min=1e-12), signs * third
+
+
+def _hazard(z: Tensor) -> Tensor:
+    return (z.square() / -2 - math.log(math.tau) / 2 - torch.special.log_ndtr(z)).exp()
+
+
+def _tilted(
+    mean: Tensor, variance: Tensor, signs: Tensor, link: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The log of the likelihood's mean under a Gaussian, its slope in `mean`, and minus its bend."""
+    scales, log_shares = (part.to(mean)[:, None, None] for part in _as_probits(link))
+    spread = (scales.square() + variance).sqrt()
+    z = signs * mean / spread
+    parts = log_shares + torch.special.log_ndtr(z)
+    ratio = parts.softmax(0) * _hazard(z) / spread
+    slope = ratio.sum(0)
+    return parts.logsumexp(0), signs * slope, slope.square() + (ratio * z / spread).sum(0)
+
+
+@cache
+def _as_probits(link: str) -> tuple[Tensor, Tensor]:
+    """The link as a mixture of Phi(z / scale), for which the integrals are closed."""
+    if link == "probit":
+        return torch.ones(1), torch.zeros(1)
+    from scipy.optimize import nnls
+
+    scales = torch.linspace(0.6, 6, 19, dtype=torch.float64)
+    z = torch.linspace(-20, 0, 200, dtype=torch.float64)[:, None]
+    basis = torch.special.log_ndtr(z / scales).exp() / z.sigmoid().sqrt()
+    shares = torch.tensor(nnls(basis.numpy(), z[:, 0].sigmoid().sqrt().numpy(), maxiter=9999)[0])
+    return scales[shares > 0], (shares[shares > 0] / shares.sum()).log()
+
+
+def sampled_weights(covariance: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights and precisions that condition on the latent values `draws` as nearly exact."""
+    jitter = 1e-8 * covariance.diagonal().mean()
+    factor = cholesky(covariance + jitter * eye_like(covariance))
+    weights = torch.cholesky_solve(draws.flatten(0, 1).T, factor).T.reshape(draws.shape)
+    return weights, (1 / jitter).expand(1, len(covariance)).clone()

@@ -1,0 +1,76 @@
+"""A GP conditioned on data, as a network. Exact, sparse and approximate inference all end here."""
+
+import torch
+from torch import Tensor, nn
+
+from dubio.checks import as_matrix
+from dubio.gp.prior import Prior
+from dubio.linalg import cholesky, eye_like, gaussian_draws, solve_lower
+from dubio.predictive.latent import Latent
+
+MAX_EXACT_ROWS = 10_000
+
+
+class Posterior(nn.Module):
+    """For each of C latent functions, with k the covariances to `points`:
+
+        mean = prior mean + weights . k        variance = prior variance - |R k|^2
+
+    `weights` is `[S, C, n]`. `evidence` holds the precisions `[C, n]` of one Gaussian observation
+    at each point, from which R follows; or R itself, `[C, n, n]`.
+    """
+
+    points: Tensor
+    weights: Tensor
+    evidence: Tensor
+    sized_by_data = True
+
+    def __init__(self, prior: Prior, points: Tensor, weights: Tensor, evidence: Tensor) -> None:
+        super().__init__()
+        self.prior = prior
+        self.register_buffer("points", points)
+        self.register_buffer("weights", weights)
+        self.register_buffer("evidence", evidence)
+        self.factor: Tensor | None = None
+
+    def forward(self, x: Tensor) -> Latent:
+        x = as_matrix(x).to(self.points)
+        if x.shape[1] != self.points.shape[1]:
+            raise ValueError(f"the GP has {self.points.shape[1]} inputs; got {x.shape[1]}")
+        kernel = self.prior.kernel
+        cross = kernel(self.points, x) if len(x) else x.new_empty(len(self.points), 0)
+        mean = (self.prior.mean(x) + self.weights @ cross).mT
+        explained = self._explained(cross)
+        variance = (kernel.diagonal(x) - explained.square().sum(1)).clamp(min=0)
+
+        def jointly(n: int) -> Tensor:
+            draws = gaussian_draws(kernel(x, x) - explained.mT @ explained, n)
+            return mean[torch.randint(len(mean), (n,))] + draws.mT
+
+        return Latent(mean, variance.sqrt().T.expand_as(mean), jointly=jointly)
+
+    def _explained(self, cross: Tensor) -> Tensor:
+        if self.evidence.ndim == 3:
+            return self.evidence @ cross
+        if self.factor is None or self.factor.device != cross.device:
+            self.factor = site_factor(self.prior.covariance(self.points), self.evidence)
+        return solve_lower(self.factor, self.evidence.sqrt()[..., None] * cross)
+
+
+def site_factor(covariance: Tensor, precisions: Tensor) -> Tensor:
+    """The factor of I + W^1/2 K W^1/2, whose eigenvalues are all at least one."""
+    roots = precisions.sqrt()
+    return cholesky(
+        (roots[..., None] * covariance).mul_(roots[..., None, :]).add_(eye_like(covariance))
+    )
+
+
+def check_exact_size(n_rows: int, n_functions: int = 1) -> None:
+    if n_functions * n_rows**2 > MAX_EXACT_ROWS**2:
+        gigabytes = 8 * (1 + 4 * n_functions) * n_rows**2 / 1e9
+        limit = int(MAX_EXACT_ROWS / n_functions**0.5)
+        raise ValueError(
+            f"an exact GP on {n_rows:,} rows needs about {gigabytes:,.0f} GB of memory, and the "
+            f"limit is {limit:,} rows; use a sparse one, such as method='gp' or the "
+            "VariationalGaussianProcess layer"
+        )

@@ -1,0 +1,145 @@
+"""Hyperparameters by marginal likelihood: several starts on a few rows, then ever more rows.
+
+Each stage hands its curvature to the next, so the costly last stage takes only a few steps.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+from dubio.kernels import Kernel
+
+# Gives the log evidence of some rows, and adds its gradient to the parameters' `grad`.
+Evidence = Callable[[Tensor], float]
+
+_FIRST_ROWS = 320
+_SHRINKS = (1.0, 0.2, 0.04)
+_REACH = 12.0
+_DENSE_LIMIT = 200
+
+
+def spread_of(x: Tensor) -> Tensor:
+    """Length scales at which two typical rows are still correlated."""
+    std = x.std(0, correction=0)
+    return std.where(std > 0, 1.0) * x.shape[1] ** 0.5
+
+
+def search(
+    module: nn.Module,
+    kernel: Kernel,
+    evidence: Evidence,
+    x: Tensor,
+    variance: float,
+    *,
+    tolerance: float = 0.01,
+    fine: bool = True,
+    pull: float = 0.0,
+) -> None:
+    """Set the parameters of `module`, which holds `kernel`. `tolerance` is in nats.
+
+    `fine` adds starts at short length scales. `pull` keeps the result nearer to the start.
+    """
+    sizes = [len(x)]
+    while sizes[0] > 1.25 * _FIRST_ROWS:
+        sizes.insert(0, max(sizes[0] // 2, _FIRST_ROWS))
+    order = _ordered(x) if len(sizes) > 1 else torch.arange(len(x), device=x.device)
+    kernel.adapt(spread_of(x), variance)
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not parameters:
+        return
+    first, starts = _vector(parameters), []
+    # Many inputs leave few rows close together, so a very short start has nothing to find.
+    for shrink in _SHRINKS[: (2 if x.shape[1] <= 3 else 1) + fine]:
+        kernel.adapt(spread_of(x) * shrink, variance)
+        if not any(np.array_equal(_vector(parameters), start) for start in starts):
+            starts.append(_vector(parameters))
+    climb = _Climb(parameters, evidence, first)
+    tries = [climb(order[: sizes[0]], start, None, pull=0.1, tolerance=0.1) for start in starts]
+    _, best, curvature = min(tries, key=lambda result: result[0])
+    for before, size in zip(sizes, sizes[1:-1], strict=False):
+        _, best, curvature = climb(order[:size], best, curvature, before / size, 0.1, 0.2)
+    growth = sizes[-2] / sizes[-1] if len(sizes) > 1 else 1.0
+    _assign(parameters, climb(order.sort().values, best, curvature, growth, pull, tolerance)[1])
+    module.zero_grad()
+
+
+class _Climb:
+    """BFGS. `pull` is the precision of a prior that keeps a few rows from switching inputs off."""
+
+    def __init__(self, parameters: Sequence[Tensor], evidence: Evidence, centre: Any) -> None:
+        self.parameters, self.evidence, self.centre = parameters, evidence, centre
+
+    def __call__(
+        self,
+        rows: Tensor,
+        start: Any,
+        inverse_hessian: Any,
+        shrink: float = 1.0,
+        pull: float = 0.0,
+        tolerance: float = 0.01,
+    ) -> tuple[float, Any, Any]:
+        from scipy.optimize import minimize
+
+        values = [np.inf, np.inf]
+
+        def stop_when_flat(intermediate_result: Any) -> None:
+            values.append(intermediate_result.fun)
+            if values[-3] - values[-1] < 2 * tolerance:
+                raise StopIteration
+
+        dense = len(start) <= _DENSE_LIMIT
+        options: dict[str, Any] = {"maxiter": 200}
+        if dense:
+            guess = (
+                np.eye(len(start)) * 10 / len(rows) if inverse_hessian is None else inverse_hessian
+            )
+            scales, axes = np.linalg.eigh(guess * shrink)
+            guess = axes * scales.clip(1e-10, 10) @ axes.T
+            options |= {"hess_inv0": (guess + guess.T) / 2, "gtol": tolerance}
+        method = "BFGS" if dense else "L-BFGS-B"
+        found = minimize(
+            self._loss,
+            start,
+            (rows, pull),
+            method,
+            jac=True,
+            callback=stop_when_flat,
+            options=options,
+        )
+        return found.fun, found.x, found.hess_inv if dense else None
+
+    def _loss(self, vector: Any, rows: Tensor, pull: float) -> tuple[float, Any]:
+        offset = vector - self.centre
+        inside = offset.clip(-2 * _REACH, 2 * _REACH)
+        _assign(self.parameters, self.centre + inside)
+        for parameter in self.parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        with torch.enable_grad():
+            value = self.evidence(rows)
+        gradient = _vector([p.grad for p in self.parameters if p.grad is not None])
+        beyond = offset - offset.clip(-_REACH, _REACH)
+        loss = (beyond @ beyond + pull * offset @ offset) / 2 - value
+        return loss, beyond + pull * offset - gradient * (inside == offset)
+
+
+def _ordered(x: Tensor) -> Tensor:
+    """A random order that opens with a few clusters, in which fine structure can show."""
+    priority = torch.rand(len(x)).to(x)
+    scaled = (x - x.mean(0)) / spread_of(x)
+    for centre in scaled[priority.topk(3).indices]:
+        priority[(scaled - centre).norm(dim=1).topk(_FIRST_ROWS // 8, largest=False).indices] += 1
+    return priority.argsort(descending=True)
+
+
+def _vector(tensors: Sequence[Tensor]) -> Any:
+    return parameters_to_vector(tensors).detach().double().cpu().numpy().copy()
+
+
+def _assign(parameters: Sequence[Tensor], vector: Any) -> None:
+    parts = torch.tensor(vector).split([parameter.numel() for parameter in parameters])
+    for parameter, part in zip(parameters, parts, strict=True):
+        parameter.data.copy_(part.view_as(parameter))

@@ -1,0 +1,121 @@
+"""The Fisher information of a fitted model, and the standard errors that follow from it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+from dubio.checks import check_choice, check_level, listed
+from dubio.inference import curvature
+from dubio.inference.curvature import Block
+from dubio.model import Model
+
+_SINGULAR = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class Fisher:
+    """About the network's weights, flattened in the order of `parameters()`.
+
+    For a maximum-likelihood fit, its inverse is the weights' asymptotic covariance. Only the full
+    structure accounts for every correlation; the others understate standard errors.
+    """
+
+    estimates: Tensor
+    shapes: dict[str, torch.Size]
+    dense: Tensor | None
+    blocks: list[Block]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [
+            f"{name}{list(index) or ''}"
+            for name, shape in self.shapes.items()
+            for index in product(*map(range, shape))
+        ]
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """Summed over rows, `[weights, weights]`."""
+        curvature.check_full("full", len(self.estimates))
+        if self.dense is not None:
+            return self.dense if self.dense.ndim == 2 else self.dense.diag()
+        matrix = self.estimates.new_zeros(len(self.estimates), len(self.estimates))
+        for block in self.blocks:
+            basis = torch.kron(block.left.contiguous(), block.right.contiguous())
+            matrix[block.places[:, None], block.places] = basis * block.values.flatten() @ basis.T
+        return matrix
+
+    @property
+    def unidentified(self) -> list[str]:
+        """Weights that the data cannot pin down, alone or in combination."""
+        return [self.names[i] for i in self.standard_errors.isinf().nonzero()[:, 0].tolist()]
+
+    @property
+    def covariance(self) -> Tensor:
+        if self.unidentified:
+            raise ValueError(
+                f"the Fisher information is singular: {listed(self.unidentified)} cannot be "
+                "identified from these rows. Remove redundant inputs, or use dubio.laplace"
+            )
+        return self._inverse[0]
+
+    @cached_property
+    def standard_errors(self) -> Tensor:
+        """Infinite for an unidentified weight."""
+        if self.dense is not None and self.dense.ndim == 1:
+            return self.dense.rsqrt()
+        if self.dense is not None:
+            return self._inverse[0].diagonal().sqrt().masked_fill(self._inverse[1], torch.inf)
+        variances = torch.full_like(self.estimates, torch.inf)
+        for block in self.blocks:
+            flat = block.values <= _SINGULAR * block.values.max()
+            left, right = block.left.square(), block.right.square()
+            own = left @ block.values.reciprocal().masked_fill(flat, 0) @ right.T
+            lost = left @ flat.to(left) @ right.T > 1e-8
+            variances[block.places] = own.masked_fill(lost, torch.inf).flatten()
+        return variances.sqrt()
+
+    def confidence_intervals(self, level: float = 0.95) -> Tensor:
+        """Wald intervals, `[weights, 2]`."""
+        probit = torch.special.ndtri(self.estimates.new_tensor((1 + check_level(level)) / 2))
+        reach = probit * self.standard_errors
+        return torch.stack([self.estimates - reach, self.estimates + reach], 1)
+
+    @cached_property
+    def _inverse(self) -> tuple[Tensor, Tensor]:
+        """The pseudo-inverse, and which weights touch the null space. Units do not matter."""
+        diagonal = self.matrix.diagonal()
+        scale = diagonal.rsqrt().where(diagonal > 0, 1)
+        values, vectors = torch.linalg.eigh(self.matrix * scale.outer(scale))
+        flat = values <= _SINGULAR * values[-1]
+        root = scale[:, None] * vectors[:, ~flat] * values[~flat].rsqrt()
+        return root @ root.T, vectors[:, flat].square().sum(1) > 1e-8
+
+
+def fisher_information(
+    model: Model, loader: Iterable[Any], *, kind: str = "expected", structure: str = "full"
+) -> Fisher:
+    """Sum the information in a loader's `(x, y)` batches.
+
+    Args:
+        kind: "expected" averages over the model's own outcomes; "empirical" uses those observed.
+        structure: "full", "diagonal" or "kron".
+    """
+    check_choice("kind", kind, ("expected", "empirical"))
+    check_choice("structure", structure, curvature.STRUCTURES[1:])
+    network, likelihood, empirical = model.network, model.likelihood, kind == "empirical"
+    curvature.check_plain(model, "fisher_information")
+    estimates = parameters_to_vector(network.parameters()).detach().double()
+    shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+    with torch.no_grad():
+        if structure == "kron":
+            blocks = curvature.kronecker_blocks(network, likelihood, loader, empirical)
+            return Fisher(estimates, shapes, None, blocks)
+        dense = curvature.dense_sum(network, likelihood, loader, structure == "full", empirical)
+    return Fisher(estimates, shapes, dense, [])

@@ -1,0 +1,231 @@
+"""Gaussian processes as models."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dubio import likelihoods
+from dubio.checks import as_matrix, as_tensor, check_choice, check_finite, match_targets
+from dubio.gp import classes, exact, sparse
+from dubio.gp.posterior import Posterior, check_exact_size
+from dubio.gp.prior import Prior
+from dubio.gp.search import search, spread_of
+from dubio.kernels import RBF, Kernel
+from dubio.likelihoods.base import raw_scale
+from dubio.model import Model
+from dubio.nn.wrapper import Wrapper
+from dubio.predictive.classification import check_positions
+from dubio.predictive.latent import Latent
+from dubio.randomness import private_randomness
+
+_NOISE_ROUNDS = 3
+_CLASS_VARIANCE = 4.0
+_CHAINS, _SWEEPS = 512, 60
+
+
+class GaussianProcess(Wrapper):
+    """The network of a GP model. With `log_noise`, its second output is the noise's raw scale."""
+
+    log_evidence: Tensor
+
+    def __init__(
+        self, posterior: Posterior, log_evidence: float, log_noise: Posterior | None = None
+    ) -> None:
+        super().__init__()
+        self.posterior, self.log_noise = posterior, log_noise
+        self.register_buffer("log_evidence", torch.tensor(log_evidence, dtype=torch.float64))
+        self.requires_grad_(False)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.posterior.prior.kernel
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"varying_noise": self.log_noise is not None}
+
+    @classmethod
+    def around(cls, network: Any, varying_noise: bool = False) -> "GaussianProcess":
+        """`network` is the kernel, or the kernel and the mean network, if they were given."""
+        kernel, mean = network if isinstance(network, tuple) else (network, None)
+        blank = torch.zeros(1, 1, dtype=torch.float64)
+
+        def empty(kernel: Kernel | None) -> Posterior:
+            return Posterior(
+                Prior(blank, blank[0], kernel, "zero"), *(blank.clone() for _ in range(3))
+            )
+
+        built = cls(empty(kernel), 0.0, empty(RBF()) if varying_noise else None)
+        if mean is not None:
+            built.posterior.prior.trend = mean.double()
+        return built
+
+    def forward(self, x: Tensor) -> Latent:
+        latent: Latent = self.posterior(x)
+        if self.log_noise is None:
+            return latent
+        variance = self.posterior.prior.noise_variance * self.log_noise(x).mean.exp()
+        raw, draw = raw_scale(variance.sqrt()), latent.jointly
+        assert draw is not None
+        return Latent(
+            torch.cat([latent.mean, raw], -1),
+            nn.functional.pad(latent.std, (0, 1)),
+            jointly=lambda n: torch.cat([draw(n), raw.expand(n, -1, -1)], -1),
+        )
+
+
+def gaussian_process(
+    x: Any,
+    y: Any,
+    kernel: Kernel | None = None,
+    *,
+    mean: str | nn.Module = "constant",
+    noise: str | float = "learned",
+    inducing: int | None = None,
+    optimize: bool = True,
+    seed: int | None = 0,
+) -> Model:
+    """GP regression of one target. `model.network` has the fitted `kernel` and `log_evidence`.
+
+    Args:
+        kernel: The default is a Matern 5/2 with one length scale for each input. It is copied.
+        mean: "zero", "constant", "linear" or a network.
+        noise: "learned", "predicted" to depend on the input, or a standard deviation.
+        inducing: The number of inducing points of a sparse GP. The default is exact.
+        optimize: Whether to maximise the marginal likelihood, or keep the values given.
+    """
+    x, y = _rows(x, y)
+    if isinstance(noise, str):
+        check_choice("noise, unless it is a number,", noise, ("learned", "predicted"))
+    elif not noise > 0:
+        raise ValueError(f"a fixed noise must be a positive standard deviation; got {noise!r}")
+    if inducing is None:
+        check_exact_size(len(x))
+    with private_randomness(seed, x.device), torch.no_grad():
+        prior = Prior(x, y, kernel, mean, None if isinstance(noise, str) else noise)
+        shape, log_noise = torch.ones_like(y), None
+        posterior, value = regress(prior, x, y, shape, inducing, optimize)
+        for _ in range(_NOISE_ROUNDS if noise == "predicted" else 0):
+            # A second GP smooths the expected squared errors (Kersting et al. 2007).
+            latent = Latent.cat([posterior(rows) for rows in x.split(2048)])
+            logs = ((y - latent.mean.flatten()).square() + latent.variance.flatten()).log()
+            logs = logs - prior.noise_variance.log()
+            smooth = Prior(x, logs, RBF(), "constant")
+            log_noise = regress(smooth, x, logs, torch.ones_like(y), min(inducing or 32, 32))[0]
+            shape = log_noise(x).mean.flatten().exp()
+            posterior, value = regress(prior, x, y, shape, inducing, optimize)
+    scale: Any = (
+        "predicted" if noise == "predicted" else float(prior.noise_variance.detach().sqrt())
+    )
+    return Model(GaussianProcess(posterior, value, log_noise), likelihoods.Normal(scale))
+
+
+def regress(
+    prior: Prior,
+    x: Tensor,
+    y: Tensor,
+    shape: Tensor,
+    inducing: int | None,
+    optimize: bool = True,
+    pull: float = 0.0,
+) -> tuple[Posterior, float]:
+    """The posterior and the log evidence, or its bound. `shape` multiplies each row's noise."""
+    if not optimize:
+        prior.kernel.adapt(spread_of(x), float(prior.scale))
+    elif inducing is None:
+
+        def evidence(rows: Tensor) -> float:
+            return exact.evidence(prior, x[rows], y[rows], shape[rows])
+
+        search(
+            prior, prior.kernel, evidence, x, float(prior.scale), pull=pull, tolerance=0.01 + pull
+        )
+    else:
+        sparse.fit_prior(prior, x, y, shape, inducing, pull)
+    if inducing is None:
+        return exact.condition(prior, x, y, shape)
+    points = sparse.inducing_points(x, inducing, getattr(prior.kernel, "lengthscale", None))
+    return sparse.condition(prior, points, x, y, shape)
+
+
+def gaussian_process_classifier(
+    x: Any,
+    y: Any,
+    kernel: Kernel | None = None,
+    *,
+    inference: str = "ep",
+    link: str = "probit",
+    optimize: bool = True,
+    seed: int | None = 0,
+) -> Model:
+    """Exact GP classification of positions 0..K-1. Past two classes, each is set against the rest.
+
+    Args:
+        inference: "laplace", "ep" or "mcmc". MCMC takes its hyperparameters from EP.
+        link: "probit" or "logit".
+    """
+    check_choice("inference", inference, ("laplace", "ep", "mcmc"))
+    likelihood, (x, y) = likelihoods.OneAgainstRest(link), _rows(x, y)
+    check_positions(y, len(y) + 1)
+    signs = signs_of(y.long(), max(int(y.max()) + 1, 2))
+    check_exact_size(len(x), len(signs))
+    with private_randomness(seed, x.device), torch.no_grad():
+        prior = class_prior(x, signs, kernel, link, inference, optimize)
+        return Model(GaussianProcess(*classify(prior, x, signs, link, inference)), likelihood)
+
+
+def signs_of(positions: Tensor, n_classes: int) -> Tensor:
+    signs = 2.0 * nn.functional.one_hot(positions, n_classes).T.double() - 1
+    return signs[1:] if n_classes == 2 else signs
+
+
+def class_prior(
+    x: Tensor,
+    signs: Tensor,
+    kernel: Kernel | None,
+    link: str,
+    inference: str,
+    optimize: bool = True,
+) -> Prior:
+    prior = Prior(x, signs[0], kernel, "zero", noise=1.0)
+    approximate = classes.laplace if inference == "laplace" else classes.propagate
+    last = None
+
+    def evidence(rows: Tensor) -> float:
+        nonlocal last
+        last = approximate(prior.covariance(x[rows]), signs[:, rows], link, last)
+        prior.backward(x[rows], last.gradient)
+        return last.log_evidence
+
+    if optimize:
+        search(
+            prior, prior.kernel, evidence, x, _CLASS_VARIANCE, tolerance=0.05, fine=False, pull=0.1
+        )
+    else:
+        prior.kernel.adapt(spread_of(x), _CLASS_VARIANCE)
+    return prior
+
+
+def classify(
+    prior: Prior, x: Tensor, signs: Tensor, link: str, inference: str
+) -> tuple[Posterior, float]:
+    covariance = prior.covariance(x)
+    sites = (classes.laplace if inference == "laplace" else classes.propagate)(
+        covariance, signs, link
+    )
+    weights, precisions = sites.weights[None], sites.precisions
+    if inference == "mcmc":
+        draws = classes.slice_sample(covariance, signs, link, sites, _CHAINS, _SWEEPS)
+        weights, precisions = classes.sampled_weights(covariance, draws)
+    return Posterior(prior, x, weights, precisions), sites.log_evidence
+
+
+def _rows(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    x = as_matrix(x).detach().double().clone()
+    y = match_targets(as_tensor(y, like=x).detach(), [len(x)])
+    if len(x) < 2:
+        raise ValueError(f"a GP needs at least 2 rows; got {len(x)}")
+    check_finite("x", x)
+    check_finite("y", y)
+    return x, y

@@ -1,0 +1,213 @@
+"""Covariance functions. They add and multiply, and `forward` alone defines a new one.
+
+A `lengthscale` is one number, or one for each input. A length scale or variance left as None starts
+from the data, with one length scale for each input.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dubio.checks import as_matrix
+from dubio.linalg import gaussian_draws
+from dubio.randomness import private_randomness
+
+__all__ = ["RBF", "Kernel", "Linear", "Matern", "Periodic", "RationalQuadratic", "Stationary"]
+
+Scales = float | Sequence[float] | Tensor | None
+
+
+class Kernel(nn.Module, ABC):
+    @abstractmethod
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        """The covariances `[..., N, M]` between rows `[..., N, d]` and `[..., M, d]`."""
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        return self(x[:, None], x[:, None])[:, 0, 0]
+
+    def adapt(self, spread: Tensor, variance: float) -> None:
+        """Start whatever was left as None: length scales at `spread`, and the variance."""
+
+    def sample(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
+        """`n` whole functions from the prior, `[n, N]`."""
+        rows = as_matrix(x).double()
+        with torch.no_grad(), private_randomness(seed, rows.device):
+            return gaussian_draws(self(rows, rows), n)
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        return Sum(self, other)
+
+    def __mul__(self, other: "Kernel") -> "Kernel":
+        return Product(self, other)
+
+
+class _Pair(Kernel):
+    def __init__(self, first: Kernel, second: Kernel) -> None:
+        super().__init__()
+        if not isinstance(second, Kernel):
+            raise TypeError(
+                f"a kernel combines with a kernel, not {second!r}; to scale, set variance"
+            )
+        self.first, self.second = first, second
+
+
+class Sum(_Pair):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.first(a, b) + self.second(a, b)
+
+    def adapt(self, spread: Tensor, variance: float) -> None:
+        # Equal starts would stay equal, so later terms start finer and smaller.
+        self.first.adapt(spread, variance)
+        self.second.adapt(spread / 3, variance / 10)
+
+
+class Product(_Pair):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.first(a, b) * self.second(a, b)
+
+    def adapt(self, spread: Tensor, variance: float) -> None:
+        self.first.adapt(spread, variance)
+        self.second.adapt(spread, 1.0)
+
+
+class _Scaled(Kernel):
+    sized_by_data = True
+
+    def __init__(self, lengthscale: Scales = None, variance: float | None = None) -> None:
+        super().__init__()
+        self.log_lengthscale = _log_parameter("lengthscale", lengthscale)
+        self.log_variance = _log_parameter("variance", variance)
+        self._open = lengthscale is None, variance is None
+
+    @property
+    def lengthscale(self) -> Tensor:
+        return self.log_lengthscale.exp()
+
+    @property
+    def variance(self) -> Tensor:
+        return self.log_variance.exp()
+
+    def adapt(self, spread: Tensor, variance: float) -> None:
+        if self._open[0]:
+            self.log_lengthscale.data = spread.log().to(self.log_lengthscale)
+        if self._open[1]:
+            self.log_variance.data.fill_(math.log(variance))
+
+    def _divided(self, x: Tensor) -> Tensor:
+        if self.log_lengthscale.numel() not in (1, x.shape[-1]):
+            raise ValueError(
+                f"the kernel has {self.log_lengthscale.numel()} length scales, "
+                f"but the rows have {x.shape[-1]} inputs"
+            )
+        return x / self.lengthscale.to(x)
+
+    def extra_repr(self) -> str:
+        shown = (
+            f"{name[4:]}={', '.join(f'{v:.3g}' for v in value.exp().flatten().tolist())}"
+            for name, value in self.named_parameters()
+        )
+        return "; ".join(shown)
+
+
+class Stationary(_Scaled):
+    """variance * correlation(r^2), with r the distance in length scales."""
+
+    @abstractmethod
+    def correlation(self, squares: Tensor) -> Tensor: ...
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        # Centring first keeps the difference of two large numbers out of the product.
+        centre = b.detach().mean(-2, keepdim=True)
+        squares = _squared_distances(self._divided(a - centre), self._divided(b - centre))
+        return self.variance.to(a) * self.correlation(squares)
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        return self.variance.to(x).expand(len(x))
+
+
+class RBF(Stationary):
+    """exp(-r^2 / 2): infinitely smooth functions."""
+
+    def correlation(self, squares: Tensor) -> Tensor:
+        return (squares * -0.5).exp()
+
+
+class Matern(Stationary):
+    """Functions with no (`nu` = 0.5), one (1.5) or two (2.5) derivatives."""
+
+    def __init__(
+        self, lengthscale: Scales = None, variance: float | None = None, *, nu: float = 2.5
+    ) -> None:
+        if nu not in (0.5, 1.5, 2.5):
+            raise ValueError(f"nu must be 0.5, 1.5 or 2.5; got {nu!r}")
+        super().__init__(lengthscale, variance)
+        self.nu = nu
+
+    def correlation(self, squares: Tensor) -> Tensor:
+        squares = 2 * self.nu * squares.clamp(min=1e-30)
+        r = squares.sqrt()
+        if self.nu == 0.5:
+            return (-r).exp()
+        return (1 + r if self.nu == 1.5 else 1 + r.add(squares, alpha=1 / 3)) * (-r).exp()
+
+
+class RationalQuadratic(Stationary):
+    """(1 + r^2 / 2 alpha)^-alpha: a blend of RBFs of every length scale."""
+
+    def __init__(
+        self, lengthscale: Scales = None, variance: float | None = None, *, alpha: float = 1.0
+    ) -> None:
+        super().__init__(lengthscale, variance)
+        self.log_alpha = _log_parameter("alpha", alpha)
+
+    def correlation(self, squares: Tensor) -> Tensor:
+        alpha = self.log_alpha.exp().to(squares)
+        return (-alpha * (squares / (2 * alpha)).log1p()).exp()
+
+
+class Periodic(_Scaled):
+    """variance * exp(-2 sum sin^2(pi (a - b) / period) / lengthscale^2)."""
+
+    def __init__(
+        self, period: Scales, lengthscale: Scales = 1.0, variance: float | None = None
+    ) -> None:
+        super().__init__(1.0 if lengthscale is None else lengthscale, variance)
+        self.log_period = _log_parameter("period", period)
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        centre, rate = b.detach().mean(-2, keepdim=True), math.tau / self.log_period.exp().to(a)
+
+        def on_circles(x: Tensor) -> Tensor:
+            angles = (x - centre) * rate
+            return torch.cat([self._divided(angles.cos()), self._divided(angles.sin())], -1)
+
+        return self.variance.to(a) * (_squared_distances(on_circles(a), on_circles(b)) / -2).exp()
+
+
+class Linear(_Scaled):
+    """variance * a . b / lengthscale^2: Bayesian linear regression through the origin."""
+
+    def __init__(self, lengthscale: Scales = None, variance: float | None = None) -> None:
+        given = lengthscale is None and variance is not None
+        super().__init__(1.0 if given else lengthscale, variance)
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.variance.to(a) * self._divided(a) @ self._divided(b).mT
+
+
+def _log_parameter(name: str, value: Scales) -> nn.Parameter:
+    values = torch.as_tensor(1.0 if value is None else value, dtype=torch.float64).detach()
+    if not (values.isfinite() & (values > 0)).all():
+        raise ValueError(f"{name} must be positive and finite; got {value!r}")
+    return nn.Parameter(values.log())
+
+
+def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """One product: the norms ride along as two more columns."""
+    norms_a, norms_b = (x.square().sum(-1, keepdim=True) for x in (a, b))
+    left = torch.cat([-2 * a, norms_a, torch.ones_like(norms_a)], -1)
+    return left @ torch.cat([b, torch.ones_like(norms_b), norms_b], -1).mT

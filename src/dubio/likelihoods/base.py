@@ -1,0 +1,143 @@
+"""What every likelihood provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dubio.checks import match_targets
+from dubio.predictive import Predictive, RegressionPredictive
+from dubio.predictive.base import widened
+from dubio.predictive.latent import Latent, even_noise
+from dubio.predictive.mixture import Mixture
+from dubio.predictive.target_map import TargetMap
+
+MIN_STD = 1e-5
+_TRAINING_DRAWS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Information:
+    """Each row's Fisher information about its outputs: diag(diagonal) - outer(less, less)."""
+
+    diagonal: Tensor
+    less: Tensor | None = None
+
+    def root(self) -> Tensor:
+        """`[N, P, P]`, whose product with its transpose is the information."""
+        roots = self.diagonal.sqrt()
+        whole = torch.diag_embed(roots)
+        return whole if self.less is None else whole - self.less[:, :, None] * roots[:, None]
+
+
+class Likelihood(nn.Module, ABC):
+    """Subclass `RegressionLikelihood` for a new distribution of numbers."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        self.options = options
+
+    @abstractmethod
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        """Each opinion's log-likelihood of each row, `[S, N]`."""
+
+    @abstractmethod
+    def predictive(self, output: Tensor) -> Predictive: ...
+
+    def loss(self, output: Tensor, y: Tensor) -> Tensor:
+        """What training minimises for point weights, `[S, N]`."""
+        return -self.log_prob(output, y)
+
+    def expected_log_prob(self, latent: Latent, y: Tensor) -> Tensor:
+        """The mean of `log_prob` over a Gaussian belief, `[S, N]`. It is exact for a quadratic."""
+        even = even_noise(_TRAINING_DRAWS, 1).to(latent.mean)
+        # Each row and output turns the even points by a random amount, so that errors average out.
+        turns = torch.randint(_TRAINING_DRAWS, latent.mean.shape, device=even.device)
+        steps = torch.arange(_TRAINING_DRAWS, device=even.device).view(-1, 1, 1, 1)
+        outputs = latent.at(even[(turns + steps) % _TRAINING_DRAWS, 0])
+        return self.log_prob(outputs.flatten(0, 1), y).unflatten(0, outputs.shape[:2]).mean(0)
+
+    def latent_predictive(self, latent: Latent) -> Predictive:
+        return self.predictive(latent.draws())
+
+    def information(self, output: Tensor) -> Information:
+        """For outputs `[N, P]`. Laplace's method and the expected Fisher need it."""
+        raise ValueError(f"{self!r} has no closed-form Fisher information; use another likelihood")
+
+    def check_targets(self, y: Tensor, n_outputs: int) -> None:
+        """Refuse outcomes that cannot occur. `fit` calls this outside the training step."""
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+
+
+class RegressionLikelihood(Likelihood):
+    """A distribution of numbers, defined by `mixture`.
+
+    With `beta` > 0, training weights each row's gradient by its predicted variance to that power
+    (beta-NLL, Seitzer et al. 2022). Plain NLL lets a network excuse a poor mean as noise and then
+    stop learning there. The loss keeps the value of the true NLL.
+    """
+
+    beta = 0.0
+
+    @abstractmethod
+    def mixture(self, output: Tensor) -> Mixture: ...
+
+    def target_map(self) -> TargetMap:
+        return TargetMap.build()
+
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        return per_row(self._log_prob(self.mixture(output), y))
+
+    def _log_prob(self, mixture: Mixture, y: Tensor) -> Tensor:
+        like = mixture.log_weights
+        return mixture.log_prob(match_targets(y.to(like.dtype), like.shape[2:]))
+
+    def loss(self, output: Tensor, y: Tensor) -> Tensor:
+        mixture = self.mixture(output)
+        nll = -self._log_prob(mixture, y)
+        if self.beta:
+            with torch.no_grad():
+                weight = mixture.moments()[1] ** self.beta
+                weight /= weight.mean(1, keepdim=True)
+            nll = torch.lerp(nll.detach(), nll, weight)
+        return per_row(nll)
+
+    def predictive(self, output: Tensor) -> RegressionPredictive:
+        mixture = self.mixture(widened(output))
+        return RegressionPredictive(mixture, self.target_map(), dtype=output.dtype)
+
+    def _split(self, output: Tensor, per_target: int) -> Tensor:
+        """`[S, N, per_target * D]` as `[S, per_target, N, D]`, without the last axis if D = 1."""
+        axis = output_axis(output)
+        if output.shape[axis] % per_target:
+            raise ValueError(
+                f"{self!r} reads {per_target} outputs for each target, "
+                f"but the network gives {output.shape[axis]}"
+            )
+        parts = output.unflatten(axis, (per_target, output.shape[axis] // per_target))
+        return parts.movedim(axis, 1).squeeze(-1).contiguous()
+
+
+def output_axis(output: Tensor) -> int:
+    """The last, as for rows and tokens; but the channels of images, `[S, N, C, H, W]`."""
+    return 2 if output.ndim >= 5 else output.ndim - 1
+
+
+def positive(raw: Tensor) -> Tensor:
+    """Exponential for small values and linear for large, so that it cannot overflow."""
+    return functional.softplus(raw) + MIN_STD
+
+
+def raw_scale(std: Tensor) -> Tensor:
+    """The inverse of `positive`."""
+    above = (std - MIN_STD).clamp(min=1e-12)
+    return above + (-(-above).expm1()).log()
+
+
+def per_row(values: Tensor) -> Tensor:
+    return values if values.ndim == 2 else values.flatten(2).sum(-1)

@@ -1,0 +1,50 @@
+"""The likelihood of a network that ends in a `DistributionLambda`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributions
+
+from dubio.checks import match_targets
+from dubio.likelihoods.base import Likelihood, per_row
+from dubio.nn import DistributionLambda
+from dubio.predictive import ClassPredictive, Predictive
+from dubio.predictive.foreign import ForeignPredictive, unwrapped
+
+
+class FromLayer(Likelihood):
+    def __init__(self, layer: DistributionLambda) -> None:
+        super().__init__()
+        self._layer = (layer,)  # The network owns the layer's parameters.
+
+    @property
+    def layer(self) -> DistributionLambda:
+        return self._layer[0]
+
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        made, lead = self.layer.distribution(output.flatten(0, 1)), output.shape[:2]
+        shape = made.batch_shape + made.event_shape
+        if isinstance(made, distributions.OneHotCategorical) and y.shape[1:] != shape[1:]:
+            y = torch.nn.functional.one_hot(y.long(), shape[-1])
+        y = match_targets(y.to(output.dtype), (lead[1], *shape[1:]))
+        return per_row(made.log_prob(y.expand(lead[0], *y.shape).reshape(shape)).unflatten(0, lead))
+
+    def predictive(self, output: Tensor) -> Predictive:
+        made = unwrapped(self.layer.distribution(output.flatten(0, 1)))
+        if isinstance(made, distributions.Categorical | distributions.OneHotCategorical):
+            logits = made.logits
+        elif isinstance(made, distributions.Bernoulli):
+            odds = made.logits.squeeze(-1) if made.logits.ndim > 1 else made.logits
+            logits = torch.stack([torch.zeros_like(odds), odds], -1)
+        else:
+            return ForeignPredictive.of(output, self.layer.distribution, output.dtype)
+        return ClassPredictive(logits.unflatten(0, output.shape[:2]), dtype=output.dtype)
+
+    def check_support(self, output: Tensor, y: Tensor) -> None:
+        made: Any = unwrapped(self.layer.distribution(output[0, :1]))
+        bounds = [getattr(made.support, name, 0) for name in ("lower_bound", "upper_bound")]
+        fixed = not made.event_shape and not any(isinstance(bound, Tensor) for bound in bounds)
+        if fixed and (bad := ~made.support.check(y)).any():
+            raise ValueError(
+                f"y holds {y[bad][0].item()}, which a {type(made).__name__} cannot give"
+            )

@@ -1,0 +1,191 @@
+"""Likelihoods of numbers and counts."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from dubio.checks import check_choice
+from dubio.likelihoods.base import (
+    MIN_STD,
+    Information,
+    RegressionLikelihood,
+    per_row,
+    positive,
+)
+from dubio.predictive import RegressionPredictive, families
+from dubio.predictive.base import widened
+from dubio.predictive.latent import Latent
+from dubio.predictive.mixture import Mixture
+from dubio.predictive.target_map import TargetMap
+
+Scale = Literal["predicted", "learned"] | float
+
+_NARROWEST_SHARE = 0.05
+
+
+class MeanAndScale(RegressionLikelihood):
+    """A location and a standard deviation `scale`, which is one of:
+
+    - `"predicted"`: the network gives D locations, then D raw scales (Kendall and Gal 2017);
+    - `"learned"`: one parameter for each of `n_targets`, the same for all rows;
+    - a number.
+    """
+
+    # Whether the location is the target's own mean.
+    locates: ClassVar[bool] = True
+
+    def __init__(
+        self, scale: Scale, *, beta: float = 0.5, n_targets: int = 1, **options: Any
+    ) -> None:
+        super().__init__(scale=scale, beta=beta, n_targets=n_targets, **options)
+        if isinstance(scale, str):
+            check_choice("scale, unless it is a number,", scale, ("predicted", "learned"))
+        elif not 0 < scale < math.inf:
+            raise ValueError(f"a fixed scale must be positive and finite; got {scale!r}")
+        self.scale = scale
+        self.beta = beta if scale == "predicted" else 0.0
+        if scale == "learned":
+            self.log_std = nn.Parameter(torch.zeros(n_targets))
+
+    def _standard_information(self) -> tuple[float, float]:
+        """About the location and about the log of the scale, at a scale of one."""
+        return 1, 2
+
+    def information(self, output: Tensor) -> Information:
+        location, scale = self._standard_information()
+        std = self._mean_and_std(output[None])[1][0].reshape(len(output), -1)
+        if self.scale != "predicted":
+            return Information(location / std.square())
+        slope = output.chunk(2, 1)[1].sigmoid()
+        return Information(torch.cat([location / std.square(), scale * (slope / std).square()], 1))
+
+    def _mean_and_std(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        if self.scale == "predicted":
+            mean, raw = self._split(output, 2).unbind(1)
+            return mean, positive(raw)
+        mean = self._split(output, 1)[:, 0]
+        if not isinstance(self.scale, str):
+            return mean, torch.full_like(mean, self.scale)
+        if output.ndim == 3 and len(self.log_std) != output.shape[-1]:
+            raise ValueError(
+                f"the network gives {output.shape[-1]} outputs, but {self!r} learns "
+                f"{len(self.log_std)} scale(s); pass n_targets={output.shape[-1]}"
+            )
+        return mean, (self.log_std.to(mean).exp() + MIN_STD).expand_as(mean)
+
+
+class Normal(MeanAndScale):
+    """Gaussian noise. `scale` is "predicted" (two outputs a target), "learned" or a number."""
+
+    def mixture(self, output: Tensor) -> Mixture:
+        return Mixture.of(families.Normal(*self._mean_and_std(output)))
+
+    def expected_log_prob(self, latent: Latent, y: Tensor) -> Tensor:
+        if self.scale == "predicted":
+            return super().expected_log_prob(latent, y)
+        doubt, std = self._mean_and_std(latent.variance)
+        return self.log_prob(latent.mean, y) - per_row(doubt / (2 * std.square()))
+
+    def latent_predictive(self, latent: Latent) -> RegressionPredictive:
+        """Doubt about the mean is added in closed form. The noise is taken at its likeliest."""
+        mean, std = self._mean_and_std(widened(latent.mean))
+        doubt = self._mean_and_std(widened(latent.variance))[0]
+        variance = std.square() + doubt
+        mixture = Mixture.of(families.Normal(mean, variance.sqrt()))
+        share = doubt.mean(0) / variance.mean(0)
+        return replace(RegressionPredictive(mixture, dtype=latent.mean.dtype), latent_share=share)
+
+
+class StudentT(MeanAndScale):
+    """Heavy-tailed noise. As for `Normal`, `scale` is the standard deviation."""
+
+    def __init__(self, scale: Scale, *, df: float = 4.0, **options: Any) -> None:
+        if not 2 < df < math.inf:
+            raise ValueError(f"df must exceed 2, or the variance is infinite; got {df!r}")
+        super().__init__(scale, df=df, **options)
+        self.df = df
+
+    def mixture(self, output: Tensor) -> Mixture:
+        return Mixture.of(families.StudentT(*self._mean_and_std(output), self.df))
+
+    def _standard_information(self) -> tuple[float, float]:
+        df = self.df
+        return df * (df + 1) / ((df + 3) * (df - 2)), 2 * df / (df + 3)
+
+
+class Laplace(MeanAndScale):
+    """Double-exponential noise, which fits the median. `scale` is the standard deviation."""
+
+    def mixture(self, output: Tensor) -> Mixture:
+        return Mixture.of(families.Laplace(*self._mean_and_std(output)))
+
+    def _standard_information(self) -> tuple[float, float]:
+        return 2, 1
+
+
+class LogNormal(MeanAndScale):
+    """Positive targets. The location and `scale` are those of the target's log."""
+
+    locates = False
+
+    def __init__(self, scale: Scale, **options: Any) -> None:
+        # Weighting by the target's own variance would leave only the largest rows.
+        super().__init__(scale, **options | {"beta": 0.0})
+
+    def mixture(self, output: Tensor) -> Mixture:
+        return Mixture.of(families.LogNormal.of(*self._mean_and_std(output)))
+
+    def check_targets(self, y: Tensor, n_outputs: int) -> None:
+        if (y <= 0).any():
+            raise ValueError(f"LogNormal needs positive targets; y holds {y.min().item()}")
+
+
+class NormalMixture(RegressionLikelihood):
+    """Skewed, heavy-tailed or many-peaked noise, as a mixture of K Normals.
+
+    The network gives 3K outputs a target: all the logits, then the means, then the raw scales.
+    """
+
+    def __init__(self, components: int = 3, *, beta: float = 0.5) -> None:
+        super().__init__(components=components, beta=beta)
+        self.components, self.beta = components, beta
+
+    def mixture(self, output: Tensor) -> Mixture:
+        logits, mean, raw = self._split(output, 3 * self.components).chunk(3, dim=1)
+        log_weights, std = logits.log_softmax(1), positive(raw)
+        # Without a floor, one component can win any likelihood by collapsing on a repeated value.
+        floor = _NARROWEST_SHARE * (log_weights.exp() * std).sum(1, keepdim=True)
+        return Mixture(families.Normal(mean, std + floor), log_weights)
+
+
+class _Counts(RegressionLikelihood):
+    def target_map(self) -> TargetMap:
+        return TargetMap.build(lower=0, whole=True)
+
+    def check_targets(self, y: Tensor, n_outputs: int) -> None:
+        if (bad := (y < 0) | (y != y.long())).any():
+            raise ValueError(f"{self!r} needs counts 0, 1, 2, ...; y holds {y[bad][0].item()}")
+
+
+class Poisson(_Counts):
+    """Counts. The network gives the log of the rate."""
+
+    def mixture(self, output: Tensor) -> Mixture:
+        return Mixture.of(families.Poisson(self._split(output, 1)[:, 0].exp()))
+
+    def information(self, output: Tensor) -> Information:
+        return Information(output.exp())
+
+
+class NegativeBinomial(_Counts):
+    """Counts with variance mean + dispersion * mean^2.
+
+    The network gives D log means, then D raw dispersions.
+    """
+
+    def mixture(self, output: Tensor) -> Mixture:
+        log_mean, raw = self._split(output, 2).unbind(1)
+        return Mixture.of(families.NegativeBinomial(log_mean.exp(), 1 / positive(raw)))

@@ -1,0 +1,41 @@
+"""Factorisations that survive rounding."""
+
+import torch
+from torch import Tensor
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """The lower factor of a covariance matrix, with the least jitter that makes one exist."""
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    if not failed.any():
+        return factor
+    diagonal = matrix.detach().diagonal(0, -2, -1)
+    unit = torch.diag_embed(diagonal.mean(-1, keepdim=True).clamp(min=1e-300).expand_as(diagonal))
+    jitter = torch.zeros_like(diagonal[..., :1, None])
+    for exponent in range(-12, -2):
+        jitter = jitter.masked_fill(failed[..., None, None] > 0, 10.0**exponent)
+        factor, failed = torch.linalg.cholesky_ex(matrix + jitter * unit)
+        if not failed.any():
+            return factor
+    cause = "is not positive semi-definite" if matrix.isfinite().all() else "has NaN or overflowed"
+    raise ValueError(f"a covariance matrix {cause}: check the kernel and the scale of the inputs")
+
+
+def solve_lower(factor: Tensor, right: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor, right, upper=False)
+
+
+def eye_like(matrix: Tensor) -> Tensor:
+    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+
+
+def log_diagonal(factor: Tensor) -> Tensor:
+    """Half the log determinant of the matrix that `factor` came from, summed over any batch."""
+    return factor.diagonal(0, -2, -1).log().sum()
+
+
+def gaussian_draws(covariance: Tensor, n: int) -> Tensor:
+    """`[n, ..., N]` zero-mean draws. Eigenvalues, because the covariance may well be singular."""
+    values, vectors = torch.linalg.eigh(covariance)
+    noise = torch.randn(*values.shape, n, dtype=values.dtype, device=values.device)
+    return (vectors @ (values.clamp(min=0).sqrt()[..., None] * noise)).movedim(-1, 0)

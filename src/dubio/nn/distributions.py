@@ -1,0 +1,140 @@
+"""Layers whose output is a distribution, and the free tensor that such a layer can read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property, partialmethod
+from typing import Any
+
+import torch
+from torch import Tensor, distributions, nn
+from torch.distributions import Distribution
+from torch.utils._pytree import tree_map_only
+
+from dubio.nn import context
+from dubio.predictive.foreign import GAUSSIANS, unwrapped
+
+
+class VariableLayer(nn.Module):
+    """A tensor that ignores its input. `value` is its start, or its size if it starts at zero."""
+
+    def __init__(self, value: int | Sequence[int] | Tensor, *, trainable: bool = True) -> None:
+        super().__init__()
+        start = value.detach().clone() if isinstance(value, Tensor) else torch.zeros(value)
+        self.value = nn.Parameter(start, requires_grad=trainable)
+
+    def forward(self, x: Any = None) -> Tensor:
+        return self.value
+
+
+class DistributionLambda(context.RandomLayer):
+    """Turns its input into a `torch.distributions` object.
+
+    At the end of a network it is the likelihood. Anywhere else, later layers receive a
+    reparameterised draw, and each row's KL divergence from `prior`, if given, joins the loss.
+    """
+
+    def __init__(
+        self, make: Callable[[Tensor], Distribution], *, prior: Distribution | None = None
+    ) -> None:
+        super().__init__()
+        self.make, self.prior = make, prior
+
+    def forward(self, x: Tensor) -> Any:
+        state = context.current()
+        if self in state.terminal:
+            return x
+        distribution = self.distribution(x)
+        if self.prior is not None and state.y is not None:
+            state.penalties.append(divergence(distribution, self.prior) / len(x))
+        usable = object.__new__(_usable_as_tensor(type(distribution)))
+        vars(usable).update(vars(distribution), _plain=distribution)
+        return usable
+
+    def distribution(self, x: Tensor) -> Distribution:
+        with _unvalidated():
+            distribution = self.make(x)
+        if not isinstance(distribution, Distribution):
+            raise TypeError(
+                "the function in DistributionLambda must return a torch.distributions object; "
+                f"got {type(distribution).__name__}"
+            )
+        return distribution
+
+
+def divergence(posterior: Distribution, prior: Distribution) -> Tensor:
+    """The summed KL divergence: closed where torch has it, and otherwise from a few draws."""
+    posterior, prior = (unwrapped(getattr(d, "_plain", d)) for d in (posterior, prior))
+    if isinstance(prior, distributions.Normal) and isinstance(posterior, GAUSSIANS):
+        squares = (posterior.mean - prior.loc).square() + posterior.variance
+        cross = squares / (2 * prior.variance) + (torch.pi * 2 * prior.variance).log() / 2
+        return cross.sum() - posterior.entropy().sum()
+    if posterior.event_shape == prior.event_shape:
+        with suppress(NotImplementedError):
+            return distributions.kl_divergence(posterior, prior).sum()
+    draws = posterior.rsample((8,))
+    return (posterior.log_prob(draws).sum() - prior.log_prob(draws).sum()) / len(draws)
+
+
+@contextmanager
+def _unvalidated() -> Iterator[None]:
+    """torch's checks would stall a GPU, and turn a recoverable NaN into an exception."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
+
+
+def _draw(distribution: Distribution) -> Tensor:
+    if not distribution.has_rsample:
+        raise TypeError(
+            f"{type(distribution).__name__} has no reparameterised draws, so gradients cannot pass "
+            "through it; it can only end a network"
+        )
+    draws, inner = context.current().draws, unwrapped(distribution)
+    if draws is not None:
+        shape = inner.batch_shape + inner.event_shape
+        like = next(value for value in vars(inner).values() if isinstance(value, Tensor))
+        uniform = draws.uniform(shape, like)
+        if isinstance(inner, GAUSSIANS[1:]):
+            return inner.loc + (inner.scale_tril @ torch.special.ndtri(uniform)[..., None])[..., 0]
+        with suppress(NotImplementedError):
+            return inner.icdf(uniform)
+    return distribution.rsample()
+
+
+class _AsTensor:
+    """Where a tensor is needed, a distribution stands for one draw of itself."""
+
+    _plain: Distribution
+
+    @cached_property
+    def value(self) -> Tensor:
+        return _draw(self._plain)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(_AsTensor, lambda d: d.value, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.value, name)
+
+    def expand(self, *args: Any, **kwargs: Any) -> Distribution:
+        return self._plain.expand(*args, **kwargs)
+
+    def _on_value(self, name: str, *args: Any) -> Any:
+        return getattr(self.value, name)(*args)
+
+
+_OPERATORS = "add radd sub rsub mul rmul truediv matmul rmatmul neg pow getitem len"
+
+
+@cache
+def _usable_as_tensor(kind: type) -> type:
+    names = (f"__{name}__" for name in _OPERATORS.split())
+    operators = {name: partialmethod(_AsTensor._on_value, name) for name in names}
+    return type(kind.__name__, (_AsTensor, kind), operators)

@@ -1,0 +1,127 @@
+"""Dropout that stays on at prediction (Gal and Ghahramani 2016)."""
+
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from dubio import batches
+from dubio.nn import context
+from dubio.nn.modes import in_mode
+from dubio.nn.wrapper import Wrapper
+
+
+class MCDropout(context.RandomLayer):
+    """Drops a share `p` of its inputs, in training and at prediction alike."""
+
+    def __init__(self, p: float = 0.1) -> None:
+        if not 0 < p < 1:
+            raise ValueError(f"p must lie between 0 and 1; got {p!r}")
+        super().__init__()
+        self.p = p
+
+    def forward(self, x: Tensor) -> Tensor:
+        draws = context.current().draws
+        return functional.dropout(x, self.p) if draws is None else _drop(draws, x, self.p)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"
+
+
+class WithDropout(context.RandomLayer, Wrapper):
+    """A network whose own dropout, of whatever kind, is on at prediction."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    @classmethod
+    def around(cls, network: nn.Module) -> "WithDropout":
+        return cls(network)
+
+    def forward(self, x: Any) -> Any:
+        draws = context.current().draws
+        if draws is None:
+            return batches.call(self.network, x)
+        with in_mode(self.network, training=True), _SharedMasks(draws):
+            for layer in self.network.modules():
+                # Layers with buffers, batch normalisation above all, would update them.
+                if layer._buffers and not any(layer.children()):
+                    layer.training = False
+            output = batches.call(self.network, x)
+        recurrent = any(isinstance(m, nn.RNNBase) and m.dropout for m in self.network.modules())
+        if not draws.calls and not recurrent:
+            raise ValueError(
+                "the network ran no dropout, so every draw would agree and claim certainty; "
+                "use dubio.laplace, or train it with dropout"
+            )
+        return output
+
+
+def _drop(
+    draws: context.Draws, input: Tensor, p: float = 0.5, *_: Any, channels: bool = False, **__: Any
+) -> Tensor:
+    if p == 0:
+        return input
+    shape = torch.Size([*input.shape[:2], *[1] * (input.ndim - 2)]) if channels else input.shape
+    return input * ((draws.uniform(shape, input) >= p) / max(1 - p, 1e-12)).to(input.dtype)
+
+
+def _drop_alpha(draws: context.Draws, input: Tensor, p: float = 0.5, *_: Any, **__: Any) -> Tensor:
+    """Dropout that keeps the mean and variance of SELU activations."""
+    if p == 0:
+        return input
+    floor = -1.7580993408473766
+    dropped = input.where(draws.uniform(input.shape, input) >= p, floor)
+    return (dropped - p * floor) / ((1 - p) * (1 + p * floor**2)) ** 0.5
+
+
+def _attend(
+    draws: context.Draws,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is not None:
+        boolean = attn_mask.dtype == torch.bool
+        scores = scores.where(attn_mask, -torch.inf) if boolean else scores + attn_mask
+    return _drop(draws, scores.softmax(-1).nan_to_num(), dropout_p) @ value
+
+
+class _SharedMasks(TorchFunctionMode):
+    """Replaces torch's dropout functions by ones whose masks all rows share."""
+
+    def __init__(self, draws: context.Draws) -> None:
+        super().__init__()
+        drop, attend = partial(_drop, draws), partial(_attend, draws)
+        by_channel = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
+        # A mode does not see inside multi-head attention, so that gets its own copy of the code.
+        original: Any = functional.multi_head_attention_forward
+        names = {"dropout": drop, "scaled_dot_product_attention": attend}
+        scope = original.__globals__ | names | {"has_torch_function": lambda _: False}
+        self.replacements: dict[Any, Callable[..., Any]] = {
+            functional.dropout: drop,
+            torch.dropout: drop,
+            functional.alpha_dropout: partial(_drop_alpha, draws),
+            functional.scaled_dot_product_attention: attend,
+            original: types.FunctionType(original.__code__, scope, argdefs=original.__defaults__),
+            **dict.fromkeys(by_channel, partial(drop, channels=True)),
+        }
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.replacements.get(function, function)(*args, **kwargs or {})

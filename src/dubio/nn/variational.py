@@ -1,0 +1,151 @@
+"""Layers with uncertain weights (Blundell et al. 2015). `fit` weighs their KL divergence."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dubio.nn import context
+from dubio.nn.weights import Factory, Gaussian, WeightPrior, posterior_from
+
+
+class _Variational(context.RandomLayer):
+    def __init__(
+        self, start: Tensor, prior: str | float | Factory, posterior: str | Factory
+    ) -> None:
+        super().__init__()
+        self.posterior = posterior_from(posterior, start)
+        self.prior = WeightPrior(prior, start.numel())
+
+    def kl(self) -> Tensor:
+        return self.prior.divergence_of(self.posterior)
+
+    def draw(self, count: int) -> Tensor:
+        posterior = self.posterior
+        return (
+            posterior.even_draws(count)
+            if isinstance(posterior, Gaussian)
+            else posterior.draw(count)
+        )
+
+    def _weights(self) -> Tensor:
+        """One draw, shared by all rows."""
+        draws = context.current().draws
+        return self.posterior.draw(1)[0] if draws is None else draws.of(self)
+
+
+class DenseVariational(_Variational):
+    """A linear layer whose weights and biases have a posterior distribution.
+
+    Args:
+        prior: "learned" fits one variance for the layer (empirical Bayes), and a number is a fixed
+            standard deviation. A factory takes the count of weights, biases last, and returns
+            layers that end in a `DistributionLambda`.
+        posterior: "mean_field", "low_rank", "full" or a factory. "auto" is "full" up to 64 weights.
+        members: Stack this many mean-field layers, for input `[members, N, n_in]`.
+    """
+
+    def __init__(
+        self,
+        n_in: int,
+        n_out: int,
+        *,
+        prior: str | float | Factory = "learned",
+        posterior: str | Factory = "auto",
+        bias: bool = True,
+        members: int | None = None,
+    ) -> None:
+        shape = [*([] if members is None else [members]), n_in + bias, n_out]
+        # Small layers start near zero: a large random slope on raw inputs is slow to unlearn.
+        bound = n_in**-0.5 * (0.1 if n_out <= 2 else 1)
+        super().__init__(torch.empty(shape).uniform_(-bound, bound), prior, posterior)
+        self.n_in, self.n_out, self.has_bias = n_in, n_out, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.n_in:
+            raise ValueError(f"the layer takes rows of {self.n_in} inputs; got {list(x.shape)}")
+        if self.training:
+            return self.posterior.times(functional.pad(x, (0, int(self.has_bias)), value=1))
+        weights = self._weights()
+        output = x @ weights[..., : self.n_in, :]
+        return output + weights[..., -1:, :] if self.has_bias else output
+
+    def extra_repr(self) -> str:
+        return f"{self.n_in}, {self.n_out}"
+
+
+class Conv2dVariational(_Variational):
+    """`nn.Conv2d` with a posterior over its weights. Other options are that layer's."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        *,
+        prior: str | float | Factory = "learned",
+        posterior: str | Factory = "mean_field",
+        **options: Any,
+    ) -> None:
+        plain = nn.Conv2d(in_channels, out_channels, kernel_size, **options)
+        super().__init__(_as_matrix(plain), prior, posterior)
+        self.kernel_shape, self.has_bias = plain.weight.shape, plain.bias is not None
+        del plain.weight, plain.bias
+        self._convolve = plain._conv_forward
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and type(self.posterior) is Gaussian):
+            return self._with(x, self._weights())
+        mean = self._with(x, self.posterior.mean)
+        variance = self._with(x.square(), self.posterior.variances)
+        return torch.addcmul(
+            mean, variance.clamp(min=1e-16).sqrt(), context.row_noise(mean.shape, mean)
+        )
+
+    def _with(self, x: Tensor, matrix: Tensor) -> Tensor:
+        kernel = matrix[: self.kernel_shape[1:].numel()].T.reshape(self.kernel_shape)
+        return self._convolve(x, kernel, matrix[-1] if self.has_bias else None)
+
+
+def variational(
+    network: nn.Module, *, prior: str | float | Factory = "learned", posterior: str = "mean_field"
+) -> nn.Module:
+    """A copy of `network` whose linear and convolution layers are variational, from its weights."""
+    holder = nn.Sequential(copy.deepcopy(network))
+    twins: dict[nn.Module, _Variational] = {}
+    for parent in list(holder.modules()):
+        # These read their children's weights directly, and so would bypass a variational layer.
+        if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+            continue
+        for name, child in parent._modules.items():
+            if child is not None and type(child) in (nn.Linear, nn.Conv2d):
+                if child not in twins:
+                    twins[child] = _twin(child, prior=prior, posterior=posterior)
+                parent._modules[name] = twins[child]
+    if not twins:
+        raise ValueError("the network has no nn.Linear or nn.Conv2d layer to make variational")
+    return holder[0]
+
+
+def _twin(layer: Any, **options: Any) -> _Variational:
+    options["bias"], twin = layer.bias is not None, None
+    with torch.random.fork_rng([]):
+        if isinstance(layer, nn.Linear):
+            twin = DenseVariational(layer.in_features, layer.out_features, **options)
+        else:
+            names = ("stride", "padding", "dilation", "groups", "padding_mode")
+            options |= {name: getattr(layer, name) for name in names}
+            twin = Conv2dVariational(
+                layer.in_channels, layer.out_channels, layer.kernel_size, **options
+            )
+    assert isinstance(twin.posterior, Gaussian)
+    twin.to(layer.weight).train(layer.training)
+    twin.posterior.mean.data.copy_(_as_matrix(layer))
+    return twin
+
+
+def _as_matrix(layer: Any) -> Tensor:
+    bias = [] if layer.bias is None else [layer.bias[None]]
+    return torch.cat([layer.weight.flatten(1).T, *bias]).detach()

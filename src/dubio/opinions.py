@@ -1,0 +1,69 @@
+"""Running a model for prediction: in evaluation mode, once for each draw of its random layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dubio import batches
+from dubio.nn import context
+from dubio.nn.modes import in_mode
+from dubio.predictive.latent import Latent
+from dubio.randomness import private_randomness
+
+Output = Tensor | Latent
+
+# Input values times draws in one pass. Past this, the draws' activations fall out of cache.
+_VALUES_PER_PASS = 1 << 20
+_MIN_ROWS = 16
+
+
+class Opinions:
+    """Call it on a batch. The random layers' draws are made once, and serve every batch."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[context.RandomLayer],
+        count: int,
+        seed: int,
+        stacked: bool,
+        anchor: Tensor,
+    ) -> None:
+        self.model, self.anchor, self.draws = model, anchor, None
+        if layers:
+            with torch.no_grad(), private_randomness(seed, anchor.device):
+                shared: Any = {layer: layer.draw(count) for layer in layers}
+            self.draws = context.Draws(count, seed, shared, stacked=stacked)
+
+    def __call__(self, x: batches.Inputs) -> Output:
+        if self.draws is None:
+            return self.whole(x)
+        cost = max(batches.first(x)[:1].numel(), 32) * self.draws.count
+        size = max(_VALUES_PER_PASS * (16 if self.anchor.is_cuda else 1) // cost, _MIN_ROWS)
+        return gather([self.whole(part) for part in batches.chunks(x, size)])
+
+    def whole(self, x: batches.Inputs) -> Output:
+        """In one pass. Draws vary slowest, and then members."""
+        x = batches.moved(x, self.anchor)
+        with torch.no_grad(), in_mode(self.model, training=False):
+            return self.model(x) if self.draws is None else self._drawn(self.draws, x)
+
+    def _drawn(self, draws: context.Draws, x: batches.Inputs) -> Output:
+        def forward() -> tuple[Tensor, ...]:
+            output = self.model(x, context.Pass(draws=draws))
+            return (output.mean, output.std) if isinstance(output, Latent) else (output,)
+
+        with private_randomness(draws.seed, self.anchor.device):
+            parts = [
+                p.flatten(0, 1) for p in draws.run(forward, batches.count(x), self.anchor.device)
+            ]
+        return parts[0] if len(parts) == 1 else Latent(parts[0], parts[1])
+
+
+def gather(parts: Sequence[Any]) -> Output:
+    """Join batches along the rows."""
+    if len(parts) == 1:
+        return parts[0]
+    return Latent.cat(parts) if isinstance(parts[0], Latent) else torch.cat(list(parts), 1)

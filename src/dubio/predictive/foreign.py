@@ -1,0 +1,193 @@
+"""The predictive distribution of any `torch.distributions` object over numbers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor, distributions
+from torch.distributions import Distribution, constraints
+
+from dubio.predictive import families
+from dubio.predictive.base import Values
+from dubio.predictive.mixture import Mixture
+from dubio.predictive.regression import RegressionPredictive
+from dubio.predictive.target_map import TargetMap
+from dubio.randomness import private_randomness
+
+_DRAWS = 4000
+_HALVINGS = 64
+
+
+def unwrapped(distribution: Distribution) -> Distribution:
+    while isinstance(distribution, distributions.Independent):
+        distribution = distribution.base_dist
+    return distribution
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ForeignPredictive(RegressionPredictive):
+    """`make` builds the distribution from rows of `output` (`[S, N, ...]`).
+
+    Densities and draws are the distribution's own. If `mixture` is not `exact`, it holds only the
+    moments, and quantiles come from the distribution's CDF or else from seeded draws.
+    """
+
+    output: Tensor
+    make: Callable[[Tensor], Distribution]
+    exact: bool
+
+    @classmethod
+    def of(cls, output: Tensor, make: Callable[[Tensor], Distribution], dtype: torch.dtype) -> Self:
+        made, lead = make(output.flatten(0, 1)), output.shape[:2]
+
+        def shaped(values: Tensor) -> Tensor:
+            return values.expand(made.batch_shape + made.event_shape).unflatten(0, lead).double()
+
+        family = _family(unwrapped(made), shaped)
+        exact = family is not None
+        if family is None:
+            try:
+                mean, variance = shaped(made.mean), shaped(made.variance)
+            except NotImplementedError:
+                variance, mean = torch.var_mean(_draws_by_row(output, make), 0)
+            family = families.Normal(mean, variance.sqrt())
+        if family.mean.ndim > 2 and family.mean.shape[-1] == 1:
+            family = family.apply(lambda values: values[..., 0])
+        counts = {"whole": True, "lower": 0} if _support(made).is_discrete else {}
+        target_map = TargetMap.build(**counts)
+        return cls(
+            Mixture.of(family), target_map, dtype=dtype, output=output, make=make, exact=exact
+        )
+
+    @cached_property
+    def _made(self) -> Distribution:
+        return self.make(self.output.flatten(0, 1))
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        means, variances = self.mixture.moments()
+        return means, variances.mean(0), means.var(0, correction=0)
+
+    def _for_each_opinion(self, y: Tensor) -> Tensor:
+        shape = self._made.batch_shape + self._made.event_shape
+        return y.to(self.output.dtype).expand(len(self.output), *y.shape).reshape(shape)
+
+    def log_prob(self, y: Any) -> Values:
+        y, lead = self._for_each_opinion(self.outcomes(y)), self.output.shape[:2]
+        possible = self._made.support.check(y) if _has_support(self._made) else torch.tensor(True)
+        parts = self._made.log_prob(y).where(possible, -math.inf).unflatten(0, lead).double()
+        return self._export(parts[..., None].flatten(2).sum(-1).logsumexp(0) - math.log(lead[0]))
+
+    def sample(self, n: int, *, seed: int | None = None) -> Values:
+        seed = torch.Generator().seed() if seed is None else seed
+        with private_randomness(seed, self.output.device):
+            chosen = torch.randint(len(self.output), (n, len(self)), device=self.output.device)
+            rows = self.output[chosen, torch.arange(len(self), device=chosen.device)]
+            return self._export(self.make(rows.flatten(0, 1)).sample().reshape(n, *self.shape))
+
+    def latent_cdf(self, z: Tensor) -> Tensor:
+        if self.exact:
+            return super().latent_cdf(z)
+        if not self._has_cdf:
+            draws = self._sorted_draws
+            above = torch.searchsorted(draws, z[..., None].contiguous()).clamp(
+                1, draws.shape[-1] - 1
+            )
+            low, high = draws.gather(-1, above - 1)[..., 0], draws.gather(-1, above)[..., 0]
+            between = ((z - low) / (high - low).clamp(min=1e-300)).clamp(0, 1)
+            return (above[..., 0] - 1 + between) / (draws.shape[-1] - 1)
+        inner, z = unwrapped(self._made), self._for_each_opinion(z)
+        lower = getattr(inner.support, "lower_bound", -math.inf)
+        upper = getattr(inner.support, "upper_bound", math.inf)
+        below = inner.cdf(z).where(z > lower, 0).where(z < upper, 1)
+        return below.reshape(len(self.output), *self.shape).double().mean(0)
+
+    def latent_quantile(self, probit: Tensor) -> Tensor:
+        if self.exact:
+            return super().latent_quantile(probit)
+        level = families.normal_cdf(probit).expand(self.shape)
+        if not self._has_cdf:
+            draws = self._sorted_draws
+            place = level[..., None] * (draws.shape[-1] - 1)
+            low, high = (draws.gather(-1, end.long()) for end in (place.floor(), place.ceil()))
+            return low.lerp(high, place.frac())[..., 0]
+        # Halving on an asinh scale reaches any magnitude, and needs no finite moments.
+        low, high = torch.full_like(level, -80), torch.full_like(level, 80)
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            short = self.latent_cdf(middle.sinh()) < level
+            low, high = middle.where(short, low), high.where(short, middle)
+        return high.sinh()
+
+    @cached_property
+    def _has_cdf(self) -> bool:
+        inner = unwrapped(self._made)
+        try:
+            inner.cdf(self._for_each_opinion(self.outcomes(1.0)))
+        except NotImplementedError:
+            return False
+        return not inner.event_shape
+
+    @cached_property
+    def _sorted_draws(self) -> Tensor:
+        draws = _draws_by_row(self.output, self.make).flatten(0, 1)
+        draws = draws.reshape(len(draws), *self.shape).movedim(0, -1).sort().values.contiguous()
+        if not self.target_map.whole:
+            return draws
+        # Each run of equal counts is spread evenly over the span that rounds to it.
+        first, last = (torch.searchsorted(draws, draws, right=right) for right in (False, True))
+        rank = torch.arange(draws.shape[-1], device=draws.device)
+        return draws + (rank - first + 0.5) / (last - first) - 0.5
+
+    def _take(self, rows: slice | Tensor) -> Self:
+        return replace(super()._take(rows), output=self.output[:, rows])
+
+
+def _family(made: Any, shaped: Callable[[Tensor], Tensor]) -> families.Family | None:
+    """Each target's own distribution, where dubio has its closed forms."""
+    if isinstance(made, GAUSSIANS):
+        return families.Normal(shaped(made.mean), shaped(made.stddev))
+    if isinstance(made, distributions.Poisson):
+        return families.Poisson(shaped(made.mean))
+    if isinstance(made, distributions.NegativeBinomial):
+        return families.NegativeBinomial(shaped(made.mean), shaped(made.total_count))
+    if isinstance(made, distributions.StudentT):
+        df = made.df.unique()
+        if len(df) == 1 and df > 2:
+            return families.StudentT(shaped(made.mean), shaped(made.stddev), float(df))
+    return None
+
+
+GAUSSIANS = (
+    distributions.Normal,
+    distributions.MultivariateNormal,
+    distributions.LowRankMultivariateNormal,
+)
+
+
+def _has_support(made: Distribution) -> bool:
+    try:
+        return made.support is not None
+    except NotImplementedError:
+        return False
+
+
+def _support(made: Any) -> Any:
+    return made.support if _has_support(made) else constraints.real
+
+
+def _draws_by_row(output: Tensor, make: Callable[[Tensor], Distribution]) -> Tensor:
+    """`[draws, S, N, ...]`. Each row starts from the same seed, so its batch does not matter."""
+    count = max(_DRAWS // len(output), 2)
+    rows = (
+        [make(output.flatten(0, 1)).sample((count,)).unflatten(1, output.shape[:2])]
+        if not output.shape[1]
+        else []
+    )
+    for row in output.unbind(1):
+        with private_randomness(0, output.device):
+            rows.append(make(row).sample((count,))[:, :, None])
+    return torch.cat(rows, 2).double()

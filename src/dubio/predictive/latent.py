@@ -1,0 +1,74 @@
+"""A Gaussian belief about a network's output, as GPs and Laplace's method give."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import torch
+from torch import Tensor
+
+_DRAWS, _FEWER_DRAWS = 256, 64
+
+
+@dataclass(frozen=True, eq=False)
+class Latent:
+    """output = mean + mixing @ (std * noise), with standard normal noise.
+
+    `mean` and `std` are `[N, P]`, or `[S, N, P]` for several beliefs. `mixing` is None, `[P, P]`,
+    or has the shape of `mean` and one more P. `jointly(n)` draws `[n, N, P]` whole functions.
+    """
+
+    mean: Tensor
+    std: Tensor
+    mixing: Tensor | None = None
+    jointly: Callable[[int], Tensor] | None = None
+
+    @property
+    def variance(self) -> Tensor:
+        return self._mixed(self.std.square(), 2)
+
+    def opinions(self) -> Self:
+        """With the leading axis."""
+        if self.mean.ndim == 3:
+            return self
+        return type(self)(self.mean[None], self.std[None], self.mixing, self.jointly)
+
+    @classmethod
+    def cat(cls, parts: Sequence[Self]) -> Self:
+        """Along the rows."""
+        mixing = parts[0].mixing
+        if mixing is not None and mixing.ndim > 2 and mixing.shape[-3] == parts[0].mean.shape[-2]:
+            mixing = torch.cat([part.mixing for part in parts if part.mixing is not None], -3)
+        return cls(
+            torch.cat([p.mean for p in parts], -2), torch.cat([p.std for p in parts], -2), mixing
+        )
+
+    def at(self, noise: Tensor) -> Tensor:
+        """`[draws, S, N, P]`, from noise that broadcasts to that shape."""
+        return self.mean + self._mixed(self.std * noise, 1)
+
+    def draws(self) -> Tensor:
+        """`[draws * S, N, P]`. Every row gets the same evenly spread noise."""
+        opinions, _, size = self.mean.shape
+        each = max((_DRAWS if size <= 32 else _FEWER_DRAWS) // opinions // 2, 1) * 2
+        noise = even_noise(each * opinions, size).view(opinions, each, 1, size).transpose(0, 1)
+        return self.at(noise.to(self.mean)).flatten(0, 1)
+
+    def _mixed(self, values: Tensor, power: int) -> Tensor:
+        if self.mixing is None:
+            return values
+        return torch.einsum("...ij,...j->...i", self.mixing**power, values)
+
+
+@cache
+def even_noise(n: int, size: int) -> Tensor:
+    """`[n, size]` standard normal points in mirrored pairs, with exactly unit variance."""
+    if size == 1:
+        uniform = (torch.arange(n // 2, dtype=torch.float64)[:, None] + 0.5) / n
+    else:
+        sobol = torch.quasirandom.SobolEngine(size, scramble=True, seed=0)
+        uniform = sobol.draw(n // 2, dtype=torch.float64).clamp(1e-6, 1 - 1e-6)
+    half = torch.special.ndtri(uniform)
+    half = half / half.square().mean(0).sqrt()
+    return torch.stack([half, -half], 1).flatten(0, 1)

@@ -1,0 +1,18 @@
+"""Monte Carlo dropout and variational weights. Each fold has one network, which draws many times."""
+
+from dubio.tabular.crossfit import CrossFit
+from dubio.tabular.methods.ensemble import Ensemble, best_single
+from dubio.tabular.problem import Problem, Trained
+
+
+def dropout(problem: Problem) -> Trained:
+    return _trained(problem, best_single(problem, layers="dropout", dropout=0.05))
+
+
+def variational(problem: Problem) -> Trained:
+    return _trained(problem, best_single(problem, layers="variational"))
+
+
+def _trained(problem: Problem, fit: CrossFit) -> Trained:
+    held_out = problem.head.likelihood().predictive(fit.outputs.double())
+    return Trained(Ensemble(problem.head, [fit.network], None), fit.rows, held_out)
