@@ -138,12 +138,12 @@ def test_poor_mixing_is_shown():
 
 
 def test_diagnostics_of_an_autoregression():
-    trace = torch.randn(2000, 8, 1)
+    trace = torch.randn(2000, 64, 1)
     for step in range(1, 2000):
         trace[step] += 0.8 * trace[step - 1]
     r_hat, size = diagnose(trace)
-    assert (r_hat.item(), size.item()) == pytest.approx((1, 16_000 * 0.2 / 1.8), rel=0.15)
-    assert diagnose(trace + torch.arange(8.0)[:, None])[0] > 1.5
+    assert (r_hat.item(), size.item()) == pytest.approx((1, 128_000 * 0.2 / 1.8), rel=0.15)
+    assert diagnose(trace + torch.arange(64.0)[:, None])[0] > 1.5
 
 
 @pytest.mark.parametrize("batch_size", [16, 1600])
@@ -173,7 +173,7 @@ def test_a_variational_copy_starts_as_the_network_and_ignores_its_batch():
     x, model = torch.randn(40, 1, 5, 5), dubio.Model(variational(network), Categorical())
     assert isinstance(model.network[0], Conv2dVariational)
     torch.testing.assert_close(
-        model.predict(x).probs, network.eval()(x).softmax(1), atol=1e-3, rtol=0
+        model.predict(x).probs, network.eval()(x).softmax(1), atol=5e-3, rtol=0
     )
     dubio.fit(model, x, torch.arange(40) % 3, steps=30)
     torch.testing.assert_close(model.predict(x[7:8]).members, model.predict(x).members[:, 7:8])

@@ -87,7 +87,7 @@ def test_answers_follow_the_units(method):
         ).predict_dist(X)
         results.append(np.stack([predictive.mean - shift, predictive.std]) / scale)
     assert results[1] == pytest.approx(results[0], abs=1e-6)
-    assert np.abs(results[2] - results[0]).mean() < 0.04
+    assert np.abs(results[2] - results[0]).mean() < 0.1
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -100,7 +100,7 @@ def test_an_autoencoder_learns_probabilistic_pca():
     )
     x = torch.randn(2000, 1) * torch.tensor([2.0, 1.0]) + 0.5 * torch.randn(2000, 2)
     model = dubio.Model(network)
-    dubio.fit(model, x, x, steps=1000)
+    dubio.fit(model, x, x, steps=2000, batch_size=1000)
     assert network[2].weight.abs().flatten().tolist() == pytest.approx([2, 1], rel=0.1)
     assert isinstance(network(x), D.Normal)
     torch.testing.assert_close(model.predict(x[3:4]).members, model.predict(x[:9]).members[:, 3:4])

@@ -67,7 +67,7 @@ def test_closed_form_gradients_match_finite_differences(inference, link):
 
     def evidence():
         if inference == "exact":
-            return exact.evidence(prior, x, signs[0], torch.ones(30))
+            return exact.evidence(prior, x, signs[0], torch.ones(30).double())
         sites = getattr(classes, inference)(prior.covariance(x), signs, link)
         prior.backward(x, sites.gradient)
         return sites.log_evidence

@@ -170,7 +170,7 @@ def test_laplace_refuses_a_network_that_ends_in_a_softmax():
 
 
 class Tagger(nn.Module):
-    """Dropout only inside attention, dict batches and a dict output, with a class for each token."""
+    """Dropout only inside attention, dicts in and out, and a class for each token."""
 
     def __init__(self):
         super().__init__()

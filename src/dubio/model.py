@@ -50,7 +50,7 @@ class Model(nn.Module):
         if not isinstance(likelihood, Likelihood):
             raise TypeError(
                 "likelihood must come from dubio.likelihoods, such as Normal('predicted') or "
-                f"Categorical(), unless the network ends in a DistributionLambda; got {likelihood!r}"
+                f"Categorical(), unless a DistributionLambda ends the network; got {likelihood!r}"
             )
         if draws < 2:
             raise ValueError(f"draws must be at least 2; got {draws!r}")
@@ -160,6 +160,7 @@ class Model(nn.Module):
         """The distribution of each row's outcome. `x` may be a DataLoader."""
         return self.predictive(self.outputs(x, batch_size))
 
+    @torch.no_grad()
     def predictive(self, output: Output) -> Predictive:
         raw = output.mean + output.std if isinstance(output, Latent) else output
         check_finite("the network's output (look for NaN in x)", raw.transpose(0, 1))
@@ -250,8 +251,8 @@ class Model(nn.Module):
             wrappers.append((type(inner).__name__, inner.options))
             inner = getattr(inner, "network", None)  # type: ignore[assignment]
         likelihood = type(self.likelihood).__name__, self.likelihood.options
-        rest = self.draws, self.temperature, self.conformal
-        storage.write(path, SavedModel(dict(self.state_dict()), wrappers, *likelihood, *rest))
+        state, calibration = dict(self.state_dict()), (self.temperature, self.conformal)
+        storage.write(path, SavedModel(state, wrappers, *likelihood, self.draws, *calibration))
 
 
 @storage.storable

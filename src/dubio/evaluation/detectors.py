@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -144,7 +145,7 @@ class Energy(Detector):
 
 
 class NearestNeighbours(Detector):
-    """The distance to the `k`-th nearest of at most `max_rows` training features (Sun et al. 2022)."""
+    """The distance to the `k`-th nearest of `max_rows` training features (Sun et al. 2022)."""
 
     def __init__(
         self,
@@ -191,8 +192,6 @@ class NearestNeighbours(Detector):
 def _positions(y: Any) -> Tensor:
     if isinstance(y, Tensor):
         return y
-    import numpy as np
-
     labels = np.asarray(y)
     return as_tensor(
         labels if labels.dtype.kind == "f" else np.unique(labels, return_inverse=True)[1]

@@ -165,7 +165,7 @@ def _hazard(z: Tensor) -> Tensor:
 def _tilted(
     mean: Tensor, variance: Tensor, signs: Tensor, link: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The log of the likelihood's mean under a Gaussian, its slope in `mean`, and minus its bend."""
+    """The log of the likelihood's mean under a Gaussian, its slope, and minus its bend."""
     scales, log_shares = (part.to(mean)[:, None, None] for part in _as_probits(link))
     spread = (scales.square() + variance).sqrt()
     z = signs * mean / spread

@@ -14,9 +14,8 @@ def condition(prior: Prior, x: Tensor, y: Tensor, noise_shape: Tensor) -> tuple[
     """The posterior and the log evidence. Each row's noise variance is multiplied by its shape."""
     with torch.no_grad():
         noise = prior.noise_variance * noise_shape
-        factor, weights, value = _solve(prior.covariance(x), noise, y - prior.mean(x))
+        _, weights, value = _solve(prior.covariance(x), noise, y - prior.mean(x))
     posterior = Posterior(prior, x, weights[None, None], 1 / noise[None])
-    posterior.factor = factor.div_(noise.sqrt()[:, None])[None]
     return posterior, value
 
 
@@ -35,9 +34,8 @@ def evidence(prior: Prior, x: Tensor, y: Tensor, noise_shape: Tensor) -> float:
 
 def held_out(posterior: Posterior, y: Tensor, parts: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's latent mean and variance given every part but its own, without refitting."""
-    assert posterior.factor is not None
     noise, weights = 1 / posterior.evidence[0], posterior.weights[0, 0]
-    inverse = torch.cholesky_inverse(posterior.factor[0] * noise.sqrt()[:, None])
+    inverse = torch.cholesky_inverse(posterior.factor()[0] * noise.sqrt()[:, None])
     mean, variance = torch.empty_like(y), torch.empty_like(y)
     for part in parts.unique():
         rows = (parts == part).nonzero()[:, 0]

@@ -28,10 +28,10 @@ class Posterior(nn.Module):
     def __init__(self, prior: Prior, points: Tensor, weights: Tensor, evidence: Tensor) -> None:
         super().__init__()
         self.prior = prior
-        self.register_buffer("points", points)
-        self.register_buffer("weights", weights)
-        self.register_buffer("evidence", evidence)
-        self.factor: Tensor | None = None
+        self.register_buffer("points", points.contiguous())
+        self.register_buffer("weights", weights.contiguous())
+        self.register_buffer("evidence", evidence.contiguous())
+        self._factor: Tensor | None = None
 
     def forward(self, x: Tensor) -> Latent:
         x = as_matrix(x).to(self.points)
@@ -52,9 +52,13 @@ class Posterior(nn.Module):
     def _explained(self, cross: Tensor) -> Tensor:
         if self.evidence.ndim == 3:
             return self.evidence @ cross
-        if self.factor is None or self.factor.device != cross.device:
-            self.factor = site_factor(self.prior.covariance(self.points), self.evidence)
-        return solve_lower(self.factor, self.evidence.sqrt()[..., None] * cross)
+        return solve_lower(self.factor(), self.evidence.sqrt()[..., None] * cross)
+
+    def factor(self) -> Tensor:
+        """Built on first use, so that a file holds n numbers for it and not n^2."""
+        if self._factor is None or self._factor.device != self.points.device:
+            self._factor = site_factor(self.prior.covariance(self.points), self.evidence)
+        return self._factor
 
 
 def site_factor(covariance: Tensor, precisions: Tensor) -> Tensor:

@@ -72,6 +72,7 @@ class Prior(nn.Module):
             for start, stop in _blocks(x):
                 matrix[start:stop, :stop] = block = self.kernel(x[start:stop], x[:stop])
                 matrix[:start, start:stop] = block[:, :start].T
+            matrix.diagonal().copy_(self.kernel.diagonal(x))
         return matrix
 
     def backward(self, x: Tensor, gradient: Tensor) -> None:

@@ -4,6 +4,7 @@ Each stage hands its curvature to the next, so the costly last stage takes only 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def search(
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not parameters:
         return
-    first, starts = _vector(parameters), []
+    first, starts = _vector(parameters), list[Any]()
     # Many inputs leave few rows close together, so a very short start has nothing to find.
     for shrink in _SHRINKS[: (2 if x.shape[1] <= 3 else 1) + fine]:
         kernel.adapt(spread_of(x) * shrink, variance)
@@ -60,7 +61,7 @@ def search(
     climb = _Climb(parameters, evidence, first)
     tries = [climb(order[: sizes[0]], start, None, pull=0.1, tolerance=0.1) for start in starts]
     _, best, curvature = min(tries, key=lambda result: result[0])
-    for before, size in zip(sizes, sizes[1:-1], strict=False):
+    for before, size in pairwise(sizes[:-1]):
         _, best, curvature = climb(order[:size], best, curvature, before / size, 0.1, 0.2)
     growth = sizes[-2] / sizes[-1] if len(sizes) > 1 else 1.0
     _assign(parameters, climb(order.sort().values, best, curvature, growth, pull, tolerance)[1])

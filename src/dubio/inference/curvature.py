@@ -44,7 +44,7 @@ class Block(nn.Module):
         super().__init__()
         self.register_buffer("values", torch.empty(0) if values is None else values.clamp(min=0))
         for name in ("left", "right", "places"):
-            self.register_buffer(name, parts.get(name, torch.empty(0)))
+            self.register_buffer(name, parts.get(name, torch.empty(0)).contiguous())
 
     @classmethod
     def full(cls, matrix: Tensor) -> "Block":
@@ -116,7 +116,7 @@ def check_full(structure: str, size: int) -> None:
 def check_plain(model: Model, purpose: str) -> None:
     if not model.is_plain:
         raise ValueError(
-            f"{purpose} needs one network with ordinary weights, not an ensemble, a GP or random layers"
+            f"{purpose} needs one ordinary network, not an ensemble, a GP or random layers"
         )
 
 
@@ -125,7 +125,7 @@ def count_weights(network: nn.Module) -> int:
 
 
 def jacobians(network: nn.Module, x: batches.Inputs) -> Iterator[tuple[Tensor, Tensor]]:
-    """A few rows at a time: their outputs `[N, P]`, and those outputs' gradients `[N, P, weights]`."""
+    """A few rows at a time: their outputs `[N, P]` and gradients `[N, P, weights]`."""
     weights = {name: parameter.detach() for name, parameter in network.named_parameters()}
     x = batches.moved(x, anchor_of(network))
 
@@ -204,9 +204,9 @@ def kronecker_blocks(
     blocks = []
     for layer, parts in sums.items():
         outputs, inputs, count = map(summed, parts)
-        own = torch.cat([places[p].reshape(len(outputs), -1) for p in layer.parameters()], 1)
+        index = torch.cat([places[p].reshape(len(outputs), -1) for p in layer.parameters()], 1)
         blocks.append(
-            Block.kronecker(outputs, inputs / count, places=own.flatten().to(outputs.device))
+            Block.kronecker(outputs, inputs / count, places=index.flatten().to(outputs.device))
         )
     return blocks
 
@@ -236,7 +236,7 @@ def _is_plain_convolution(layer: Any) -> bool:
 
 
 def _patches(layer: Any, inputs: Tensor) -> Tensor:
-    if type(layer) is nn.Conv2d:
+    if isinstance(layer, nn.Conv2d) and not isinstance(layer.padding, str):
         inputs = functional.unfold(
             inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride
         ).mT

@@ -37,7 +37,9 @@ def run(network: nn.Module, x: batches.Inputs) -> Any:
 
 def last_linear(network: nn.Module, x: batches.Inputs) -> str:
     """The name of the last `nn.Linear` to run."""
-    names = {layer: name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)}
+    names: dict[nn.Module, str] = {
+        layer: name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)
+    }
     with torch.no_grad(), watching(list(names)) as calls:
         run(network, batches.take(x, slice(2)))
     if not calls:

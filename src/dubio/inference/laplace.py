@@ -105,7 +105,7 @@ def laplace(
     structure: str = "auto",
     prior_precision: float | None = None,
 ) -> Model:
-    """A Gaussian posterior around a trained network's weights, from one pass over its training rows.
+    """A Gaussian posterior around a trained network's weights, from one pass over its rows.
 
     The network is shared, not copied. Its weights, buffers and modes stay as they are. Under
     `Normal("learned")` the noise is refitted by marginal likelihood; a number is kept as given.
@@ -113,7 +113,7 @@ def laplace(
     Args:
         weights: "last_layer" or "all".
         structure: "full", "kron", "diagonal", or "auto" for the richest that is quick.
-        prior_precision: Of each weight's zero-mean prior. The default maximises marginal likelihood.
+        prior_precision: Of each weight's zero-mean prior. The default maximises the evidence.
     """
     check_choice("weights", weights, ("last_layer", "all"))
     check_choice("structure", structure, curvature.STRUCTURES)
@@ -147,7 +147,7 @@ def evidence_optimum(
 ) -> tuple[float, float]:
     """The prior precision, and the factor on the noise variance, by MacKay's fixed point.
 
-    `size` is the weights' squared norm. `errors` is the count and squared sum of standardised errors.
+    `size` is the weights' squared norm. `errors` counts and sums the squared standardised errors.
     """
     found, growth = precision or 1.0, 1.0
     for _ in range(200):

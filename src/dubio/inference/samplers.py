@@ -14,7 +14,7 @@ Gradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 _MAX_DENSE = 32
 _ACCEPTANCE = 0.8
 _TRAJECTORY = math.pi / 2
-_FRICTION = 0.05
+_FRICTION, _MAX_HEAT = 0.05, 1.15
 
 
 def descend(gradient: Gradient, position: Tensor, steps: int) -> Tensor:
@@ -71,7 +71,8 @@ def hamiltonian(
         )
         window.append((position, force))
         if iteration in ends and len(window) > 4:
-            root = _mass_root(*(torch.stack(part) for part in zip(*window, strict=True)), dense)
+            positions, forces = map(torch.stack, zip(*window, strict=True))
+            root = _mass_root(positions, forces, dense)
             log_step = torch.full_like(log_step, math.log(0.5 if dense else 0.03))
             window, since = [], 0
     return torch.stack(kept)
@@ -106,14 +107,14 @@ def stochastic(gradient: Gradient, position: Tensor, draws: int, warmup: int, th
     step until the noise of minibatches no longer heats the chain.
     """
     velocity, squares = torch.randn_like(position), gradient(position)[1].square() + 1
-    step, kept = torch.full_like(position[:, :1], 0.02), []
+    step, heat, kept = position.new_tensor(0.02), position.new_ones(()), []
     for iteration in range((warmup + draws) * thin):
         force = gradient(position)[1].nan_to_num(0, 0, 0)
         if iteration < warmup * thin:
             squares.lerp_(force.square() + 1e-2, max(0.01, 1 / (iteration + 2)))
             scale = squares.rsqrt()
-            heat = velocity.square().mean(1, keepdim=True).clamp(max=4)
-            step = (step * (0.01 * (1.1 - heat)).exp()).clamp(max=0.15)
+            heat = heat.lerp(velocity.square().mean().clamp(max=4), 0.05)
+            step = (step * (0.01 * (_MAX_HEAT - heat).sign()).exp()).clamp(max=0.15)
         noise = torch.randn_like(velocity) * math.sqrt(_FRICTION * (2 - _FRICTION))
         velocity = (1 - _FRICTION) * velocity - step * (scale * force).clamp(-20, 20) + noise
         position = position + step * scale * velocity

@@ -133,7 +133,8 @@ class LogNormal(MeanAndScale):
 
     def __init__(self, scale: Scale, **options: Any) -> None:
         # Weighting by the target's own variance would leave only the largest rows.
-        super().__init__(scale, **options | {"beta": 0.0})
+        options["beta"] = 0.0
+        super().__init__(scale, **options)
 
     def mixture(self, output: Tensor) -> Mixture:
         return Mixture.of(families.LogNormal.of(*self._mean_and_std(output)))

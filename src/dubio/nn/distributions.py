@@ -46,7 +46,8 @@ class DistributionLambda(context.RandomLayer):
         distribution = self.distribution(x)
         if self.prior is not None and state.y is not None:
             state.penalties.append(divergence(distribution, self.prior) / len(x))
-        usable = object.__new__(_usable_as_tensor(type(distribution)))
+        kind: Any = type(distribution)
+        usable: Any = object.__new__(_usable_as_tensor(kind))
         vars(usable).update(vars(distribution), _plain=distribution)
         return usable
 
@@ -67,7 +68,7 @@ def divergence(posterior: Distribution, prior: Distribution) -> Tensor:
     if isinstance(prior, distributions.Normal) and isinstance(posterior, GAUSSIANS):
         squares = (posterior.mean - prior.loc).square() + posterior.variance
         cross = squares / (2 * prior.variance) + (torch.pi * 2 * prior.variance).log() / 2
-        return cross.sum() - posterior.entropy().sum()
+        return cross.sum() - posterior.entropy().sum()  # type: ignore[no-untyped-call]
     if posterior.event_shape == prior.event_shape:
         with suppress(NotImplementedError):
             return distributions.kl_divergence(posterior, prior).sum()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dubio.nn import context
-from dubio.nn.weights import Factory, Gaussian, WeightPrior, posterior_from
+from dubio.nn.weights import Factory, Gaussian, WeightPrior, is_wide, posterior_from
 
 
 class _Variational(context.RandomLayer):
@@ -16,8 +16,9 @@ class _Variational(context.RandomLayer):
         self, start: Tensor, prior: str | float | Factory, posterior: str | Factory
     ) -> None:
         super().__init__()
-        self.posterior = posterior_from(posterior, start)
-        self.prior = WeightPrior(prior, start.numel())
+        limited = prior == "auto" and is_wide(start)
+        self.posterior = posterior_from(posterior, start, limited)
+        self.prior = WeightPrior(1.0 if limited else prior, start.numel())
 
     def kl(self) -> Tensor:
         return self.prior.divergence_of(self.posterior)
@@ -42,7 +43,8 @@ class DenseVariational(_Variational):
     Args:
         prior: "learned" fits one variance for the layer (empirical Bayes), and a number is a fixed
             standard deviation. A factory takes the count of weights, biases last, and returns
-            layers that end in a `DistributionLambda`.
+            layers that end in a `DistributionLambda`. "auto" is "learned", but a wide layer gets
+            1.0 and a limit on its posterior's noise, so that deep stacks do not underfit.
         posterior: "mean_field", "low_rank", "full" or a factory. "auto" is "full" up to 64 weights.
         members: Stack this many mean-field layers, for input `[members, N, n_in]`.
     """
@@ -52,7 +54,7 @@ class DenseVariational(_Variational):
         n_in: int,
         n_out: int,
         *,
-        prior: str | float | Factory = "learned",
+        prior: str | float | Factory = "auto",
         posterior: str | Factory = "auto",
         bias: bool = True,
         members: int | None = None,
@@ -85,7 +87,7 @@ class Conv2dVariational(_Variational):
         out_channels: int,
         kernel_size: Any,
         *,
-        prior: str | float | Factory = "learned",
+        prior: str | float | Factory = "auto",
         posterior: str | Factory = "mean_field",
         **options: Any,
     ) -> None:
@@ -110,7 +112,7 @@ class Conv2dVariational(_Variational):
 
 
 def variational(
-    network: nn.Module, *, prior: str | float | Factory = "learned", posterior: str = "mean_field"
+    network: nn.Module, *, prior: str | float | Factory = "auto", posterior: str = "mean_field"
 ) -> nn.Module:
     """A copy of `network` whose linear and convolution layers are variational, from its weights."""
     holder = nn.Sequential(copy.deepcopy(network))
@@ -130,7 +132,8 @@ def variational(
 
 
 def _twin(layer: Any, **options: Any) -> _Variational:
-    options["bias"], twin = layer.bias is not None, None
+    options["bias"] = layer.bias is not None
+    twin: _Variational
     with torch.random.fork_rng([]):
         if isinstance(layer, nn.Linear):
             twin = DenseVariational(layer.in_features, layer.out_features, **options)

@@ -16,6 +16,7 @@ Factory = Callable[[int], nn.Module]
 
 _MAX_FULL = 64
 _RANK = 4
+_NOISE_LIMIT = 0.1
 _MAX_OWN_DRAWS = 1 << 18
 _HYPERPRIOR_ROWS = 2
 
@@ -44,22 +45,29 @@ class WeightPosterior(nn.Module, ABC):
 class Gaussian(WeightPosterior):
     """A mean, and a covariance whose own scales start small, so that training fits first."""
 
-    def __init__(self, start: Tensor, std: float) -> None:
+    def __init__(self, start: Tensor, std: float, limit: float | None = None) -> None:
         super().__init__(start)
+        self.limit = limit
         self.mean = nn.Parameter(start.clone())
         # Flat, so that optimizers do not take it for a weight matrix.
         self.log_std = nn.Parameter(torch.full_like(start, math.log(std)).flatten(-2))
 
     @property
     def stds(self) -> Tensor:
-        return self.log_std.exp().view_as(self.mean)
+        return self.log_stds.exp().view_as(self.mean)
+
+    @property
+    def log_stds(self) -> Tensor:
+        if self.limit is None:
+            return self.log_std
+        return nn.functional.logsigmoid(self.log_std - math.log(self.limit)) + math.log(self.limit)
 
     @property
     def variances(self) -> Tensor:
         return self.stds.square()
 
     def half_log_determinant(self) -> Tensor:
-        return self.log_std.sum()
+        return self.log_stds.sum()
 
     def spread(self, noise: Tensor) -> Tensor:
         """`[count, noise_size]` standard normal noise, as departures from the mean."""
@@ -81,7 +89,7 @@ class Gaussian(WeightPosterior):
         return self.mean + self.spread(torch.cat([half, -half])[:count].to(self.mean))
 
     def distribution(self) -> Distribution:
-        return distributions.Normal(self.mean.flatten(-2), self.log_std.exp(), validate_args=False)
+        return distributions.Normal(self.mean.flatten(-2), self.log_stds.exp(), validate_args=False)
 
     def times(self, x: Tensor) -> Tensor:
         """Local reparameterisation (Kingma et al. 2015): draw the outputs, not the weights."""
@@ -166,7 +174,12 @@ class Custom(WeightPosterior):
         return self.layers(None)
 
 
-def posterior_from(kind: str | Factory, start: Tensor) -> WeightPosterior:
+def is_wide(start: Tensor) -> bool:
+    """Whether the layer is of the hidden kind, with many weights and more than two outputs."""
+    return start.shape[-2:].numel() > _MAX_FULL and start.shape[-1] > 2
+
+
+def posterior_from(kind: str | Factory, start: Tensor, limited: bool) -> WeightPosterior:
     if not isinstance(kind, str):
         return Custom(start, kind)
     check_choice("posterior, unless a factory,", kind, ("auto", "mean_field", "low_rank", "full"))
@@ -174,7 +187,11 @@ def posterior_from(kind: str | Factory, start: Tensor) -> WeightPosterior:
     if kind == "auto":
         kind = "full" if small and start.ndim == 2 else "mean_field"
     std = (0.05 if small else 0.01) / start.shape[-2] ** 0.5
-    return {"mean_field": Gaussian, "low_rank": LowRank, "full": Full}[kind](start, std)
+    if kind == "mean_field":
+        # Left free, a wide layer's independent noise grows until it drowns the signal (Coker et
+        # al. 2022). A limit narrows the family of posteriors, so the loss is still a true bound.
+        return Gaussian(start, std, _NOISE_LIMIT / start.shape[-2] ** 0.5 if limited else None)
+    return (LowRank if kind == "low_rank" else Full)(start, std)
 
 
 class WeightPrior(nn.Module):
@@ -183,7 +200,7 @@ class WeightPrior(nn.Module):
     def __init__(self, kind: str | float | Factory, size: int) -> None:
         super().__init__()
         if isinstance(kind, str):
-            check_choice("prior, unless a number or a factory,", kind, ("learned",))
+            check_choice("prior, unless a number or a factory,", kind, ("auto", "learned"))
         elif not callable(kind) and not 0 < kind < math.inf:
             raise ValueError(f"a prior's standard deviation must be positive; got {kind!r}")
         self.layers = kind(size) if callable(kind) else None

@@ -77,7 +77,7 @@ class ForeignPredictive(RegressionPredictive):
 
     def log_prob(self, y: Any) -> Values:
         y, lead = self._for_each_opinion(self.outcomes(y)), self.output.shape[:2]
-        possible = self._made.support.check(y) if _has_support(self._made) else torch.tensor(True)
+        possible = _support(self._made).check(y)
         parts = self._made.log_prob(y).where(possible, -math.inf).unflatten(0, lead).double()
         return self._export(parts[..., None].flatten(2).sum(-1).logsumexp(0) - math.log(lead[0]))
 
@@ -168,15 +168,11 @@ GAUSSIANS = (
 )
 
 
-def _has_support(made: Distribution) -> bool:
+def _support(made: Distribution) -> Any:
     try:
-        return made.support is not None
+        return made.support
     except NotImplementedError:
-        return False
-
-
-def _support(made: Any) -> Any:
-    return made.support if _has_support(made) else constraints.real
+        return constraints.independent(constraints.real, len(made.event_shape))
 
 
 def _draws_by_row(output: Tensor, make: Callable[[Tensor], Distribution]) -> Tensor:

@@ -31,6 +31,8 @@ from dubio.tabular.outcomes import Classes, Quantities
 from dubio.tabular.problem import Core, Problem
 
 _CHUNK = 8192
+_WILD_WEIGHT = 1e-6
+_WILD_NOTE = "the target in row {} lies far beyond all others, so it shaped only the intervals"
 _TRAINING_SHARE = 0.9
 _Outcomes = TypeVar("_Outcomes", Classes, Quantities)
 
@@ -113,15 +115,17 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
             encoder = Encoder.fit(frame, named, self._categorical(frame), dialect, unused)
             x = encoder.encode(encoder.read(frame), torch.float32)
             layout = encoder.layout(frame)
-            latent, spans = outcomes.latent(targets)
+            latent, spans, wild = outcomes.latent(targets)
             if time is not None:
                 folds = Folds.in_time(as_tensor(columns.moments(time[kept], dialect)))
             else:
                 labels = None if groups is None else groups[kept]
                 units = related_rows(x, latent, labels, discrete=outcomes.discrete)
                 folds = Folds.shuffled(units, latent if spans is None else None)
+            # A slip in a target would wreck training, but still counts against the intervals.
+            trusted = weight.where(~wild, _WILD_WEIGHT)
             problem = Problem(
-                x, latent, spans, weight, layout, outcomes.head, folds, device, deadline
+                x, latent, spans, trusted, layout, outcomes.head, folds, device, deadline
             )
             trained = METHODS[self.method].train(problem)
             outcomes = outcomes.calibrated(problem, trained)
@@ -137,7 +141,7 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
                 Novelty.fit(layout.places(x), folds.slices),
                 outcomes.scores(held_out, observed, rows, conformal),
                 {"used": len(x), "left out": n_given - len(x), "held out": len(rows)},
-                trained.notes,
+                trained.notes + [_WILD_NOTE.format(row + 1) for row in frame.index[wild.numpy()]],
             )
         return self
 
@@ -202,7 +206,7 @@ class Estimator(BaseEstimator, ABC, Generic[_Outcomes]):  # type: ignore[misc]
 
     @property
     def notes_(self) -> list[str]:
-        """What the method has to say about its own fit, such as chains that did not mix."""
+        """What to know about this fit, such as a wild target or chains that did not mix."""
         return list(self._fitted().notes)
 
     @property

@@ -50,8 +50,11 @@ class Quantities:
         values: NDArray[np.float64] = targets.to_numpy(dtype=float)
         return values[:, 0] if values.shape[1] == 1 else values
 
-    def latent(self, targets: pd.DataFrame) -> tuple[Tensor, Tensor]:
-        return target.spans(self.target_map, as_tensor(self.observed(targets)))
+    def latent(self, targets: pd.DataFrame) -> tuple[Tensor, Tensor, Tensor]:
+        """What to train on, the spans behind it, and which rows are wild."""
+        y = as_tensor(self.observed(targets))
+        latent, spans = target.spans(self.target_map, y)
+        return latent, spans, target.is_wild(self.target_map, y, latent)
 
     def calibrated(self, problem: Problem, trained: Trained) -> Self:
         held_out, rows = trained.held_out, trained.rows
@@ -119,8 +122,9 @@ class Classes:
         values: NDArray[Any] = targets.iloc[:, 0].to_numpy()
         return values
 
-    def latent(self, targets: pd.DataFrame) -> tuple[Tensor, None]:
-        return as_tensor(pd.Index(self.classes).get_indexer(self.observed(targets))), None
+    def latent(self, targets: pd.DataFrame) -> tuple[Tensor, None, Tensor]:
+        positions = as_tensor(pd.Index(self.classes).get_indexer(self.observed(targets)))
+        return positions, None, positions < 0
 
     def calibrated(self, problem: Problem, trained: Trained) -> Self:
         held_out, rows = trained.held_out, trained.rows

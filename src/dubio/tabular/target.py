@@ -53,12 +53,16 @@ def infer(y: Floats, name: str, likelihood: str, bounds: Any) -> TargetMap:
 def spans(target_map: TargetMap, y: Tensor) -> tuple[Tensor, Tensor]:
     """The latent values `[N, ...]`, and the spans `[N, ..., 2]` that would give each outcome.
 
-    The two most extreme outcomes on each side are drawn in, so that a slip cannot wreck training.
+    The two most extreme outcomes on each side are drawn in, if they lie far beyond the rest.
     """
     z = target_map.invert(y)[0]
     ordered, trim = z.sort(0).values, _trim(len(z))
     drawn_in = z.clamp(ordered[trim] - _OUTLIER_REACH, ordered[-1 - trim] + _OUTLIER_REACH)
     return drawn_in, torch.stack(target_map.preimage(y), -1) + (drawn_in - z)[..., None]
+
+
+def is_wild(target_map: TargetMap, y: Tensor, drawn_in: Tensor) -> Tensor:
+    return (target_map.invert(y)[0] != drawn_in).reshape(len(y), -1).any(1)
 
 
 def describe(target_map: TargetMap, noise_shape: str) -> list[str]:

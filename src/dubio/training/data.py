@@ -125,6 +125,8 @@ class Stream:
         counts = torch.tensor([rows.n_rows, len(rows)])
         counts = counts * torch.tensor([1, world]) if self.shared else distributed.summed(counts)
         self.n_rows, self.n_batches = n_rows or int(counts[0]), math.ceil(int(counts[1]) / world)
+        self._batches: Iterator[RawBatch]
+        self._raw: RawBatch
         self._begin_epoch()
         self.first = next(self)
         self._batches = chain([self._raw], self._batches)
@@ -152,7 +154,7 @@ class Stream:
 
     def _begin_epoch(self) -> None:
         self._epoch_states = [generator.get_state() for generator in self._generators()]
-        self._batches: Iterator[RawBatch] = iter(self.rows)
+        self._batches = iter(self.rows)
         self._used = 0
 
     def _generators(self) -> list[torch.Generator]:

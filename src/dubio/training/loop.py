@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,7 @@ def fit(
         if path is not None and saved is not None:
             run.resume(saved, path)
         with torch.enable_grad(), _bar(progress) as advance:
-            history = run.train(score, advance, lambda: path and run.save(path, seed or 0))  # type: ignore[arg-type, return-value]
+            history = run.train(score, advance, partial(run.save, path, seed))
     if path is not None:
         path.unlink()
     return history

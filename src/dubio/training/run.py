@@ -174,7 +174,9 @@ class Run:
 
     _CARRIED = ("best_loss", "waited", "initial", "best", "sound", "failed_at", "start_loss")
 
-    def save(self, path: Path, seed: int) -> None:
+    def save(self, path: Path | None, seed: int | None) -> None:
+        if path is None:
+            return
         state = {name: getattr(self, name) for name in self._CARRIED}
         state |= {name: part.state_dict() for name, part in self._parts().items()}
         storage.write(

@@ -1,4 +1,4 @@
-"""Monte Carlo dropout and variational weights. Each fold has one network, which draws many times."""
+"""Monte Carlo dropout and variational weights. Each fold's network draws many times."""
 
 from dubio.tabular.crossfit import CrossFit
 from dubio.tabular.methods.ensemble import Ensemble, best_single

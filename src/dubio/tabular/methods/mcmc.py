@@ -1,4 +1,4 @@
-"""MCMC over the weights of a small network. Each fold has a chain, started from a trained member."""
+"""MCMC over the weights of a small network. Each fold has a chain, from a trained start."""
 
 from dataclasses import replace
 
