@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 UCI = {
     "boston": "bostonHousing",
@@ -74,3 +75,18 @@ def table_splits(data: Path, name: str):
         np.random.RandomState(s).permutation(len(X)) for s in range(3 if len(X) < 2000 else 1)
     )
     return [Split.at(X, y, order[int(0.8 * len(X)) :]) for order in orders]
+
+
+def wavy(seed=0):
+    """x `[150, 1]`, y and the true mean."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-20, 60, 150)
+    mean, std = 0.125 * x * (1 + np.sin(x)) + 5, 3 * (0.25 + ((x + 20) / 80) ** 2)
+    return tuple(torch.tensor(v, dtype=torch.float32) for v in (x[:, None], rng.normal(mean, std), mean))
+
+
+def standardised(split):
+    """x, y, test x and test y, as float64 tensors on the training rows' scale."""
+    pairs = [(split.X.to_numpy(float), split.X_test.to_numpy(float)), (split.y, split.y_test)]
+    (x, x_test), (y, y_test) = ([torch.tensor((v - a.mean(0)) / (a.std(0) + 1e-12)) for v in (a, b)] for a, b in pairs)
+    return x, y, x_test, y_test

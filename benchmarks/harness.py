@@ -1,6 +1,8 @@
 """Options, timing and tables that the benchmarks share."""
 
 import argparse
+import json
+import subprocess
 import time
 from pathlib import Path
 
@@ -16,6 +18,7 @@ def run(parts):
     parser.add_argument("--data", type=Path, help="the folder that holds uci/, tables/ and images/")
     parser.add_argument("--only", nargs="+", help="just these data sets or methods")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tfp", help="a Python that has TensorFlow Probability")
     options = parser.parse_args()
     for name in options.parts or by_name:
         print(f"\n## {name}", flush=True)
@@ -49,3 +52,12 @@ def report(rows):
 
 def mean_of(scores):
     return pd.DataFrame(scores).mean().to_dict()
+
+
+def tensorflow_probability(options, case, x, y):
+    job = json.dumps({"case": case, "x": x.tolist(), "y": y.tolist()})
+    script = Path(__file__).with_name("wavy_tfp.py")
+    done = subprocess.run([options.tfp, script], input=job, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-2000:])
+    return json.loads(done.stdout.splitlines()[-1])

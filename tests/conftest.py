@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 import dubio
+from dubio.cli import main
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -41,3 +42,20 @@ def house_model():
 def town_model():
     table, price = houses(400)
     return dubio.Classifier().fit(table.drop(columns="town").assign(price=price), table.town)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Run the command line in `tmp_path`. It gives what was printed, or the error if it `fails`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fails=False):
+        monkeypatch.setattr("sys.argv", ["dubio", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        out, err = capsys.readouterr()
+        assert bool(stopped.value.code) == fails, err
+        assert err.count("\n") == fails, err
+        return err if fails else out
+
+    return run

@@ -18,10 +18,11 @@ from dubio.nn.stacked import Fused, Members
 from dubio.nn.state import adopt
 from dubio.randomness import private_randomness
 from dubio.tabular.classifier import Classifier
-from dubio.tabular.estimator import SavedEstimator
-from dubio.tabular.outcomes import Classes
+from dubio.tabular.base import SavedEstimator
+from dubio.tabular.plausibility import PlausibilityClassifier
 from dubio.tabular.regressor import Regressor
 
+_ESTIMATORS: dict[str, Any] = {kind.__name__: kind for kind in (Classifier, PlausibilityClassifier, Regressor)}
 _WRAPPERS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (Fused, GaussianProcess, Linearised, Members, Sampled, WithDropout)
@@ -45,8 +46,7 @@ def load(
     """
     saved = storage.read(path)
     if isinstance(saved, SavedEstimator):
-        kind = Classifier if isinstance(saved.fitted.outcomes, Classes) else Regressor
-        estimator = kind(**saved.options)
+        estimator = _ESTIMATORS[saved.kind](**saved.options)
         estimator.fitted_ = saved.fitted
         return estimator
     if isinstance(saved, detectors.SavedDetector):

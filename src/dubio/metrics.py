@@ -43,7 +43,7 @@ def crps(y: Any, predictive: RegressionPredictive) -> float:
     predictive = predictive.as_tensors()
     outcomes, target_map = predictive.outcomes(y), predictive.target_map
     target_map = target_map.to(outcomes.device)
-    quantiles = [target_map(predictive.latent_quantile(p)) for p in _KNOT_PROBITS.to(outcomes)]
+    quantiles = target_map(predictive.latent_quantiles(_KNOT_PROBITS.to(outcomes)))
 
     def squared_gap(t: Tensor) -> Tensor:
         below: Tensor = predictive.cdf(t)

@@ -14,6 +14,10 @@ def nearest(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     The search runs in float32 and the distances are then recomputed, so centre the points.
     """
+    if torch.compiler.is_exporting():
+        table = points.to(queries)
+        found = (table.square().sum(1) - queries @ (2 * table.T)).topk(k, largest=False)[1]
+        return (table[found] - queries[:, None]).square().sum(-1), found
     wanted = min(k + _SPARE, len(points))
     depth = max(int(math.sqrt(len(points) / wanted) / 1.5), 1)
     width = math.ceil(len(points) / depth)

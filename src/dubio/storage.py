@@ -23,6 +23,7 @@ from safetensors.torch import save as to_bytes
 from torch import Tensor
 
 FORMAT_VERSION = 1
+MAX_BYTES = 16 * 10**9
 
 PathLike = str | os.PathLike[str]
 _Class = TypeVar("_Class", bound=type)
@@ -62,6 +63,8 @@ def write(path: PathLike, value: Any) -> None:
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(_encode(value, tensors), allow_nan=False)
     header = {"dubio": str(FORMAT_VERSION), "tree": tree, "sha256": _digest(tree, tensors)}
+    if (size := sum(tensor.nbytes for tensor in tensors.values())) > 0.99 * MAX_BYTES:
+        raise ValueError(f"the model has {size / 1e9:,.0f} GB; a file holds {MAX_BYTES / 1e9:.0f}")
     with replacing(path) as draft:
         draft.write_bytes(to_bytes(tensors, header))
 
@@ -69,24 +72,29 @@ def write(path: PathLike, value: Any) -> None:
 def read(path: PathLike) -> Any:
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no model file at {path}")
+    if (size := Path(path).stat().st_size) > MAX_BYTES:
+        raise ValueError(f"{path} has {size / 1e9:,.0f} GB; a model file has at most {MAX_BYTES / 1e9:.0f}")
     try:
         with safe_open(path, framework="pt") as file:
             header = file.metadata() or {}
             _check_version(path, header.get("dubio", ""))
             names = file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}
-    except SafetensorError as error:
+    except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{path} is not a dubio model, or is cut short ({error})") from None
     tree = header.get("tree", "")
     if header.get("sha256") != _digest(tree, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
-    return _decode(json.loads(tree), tensors)
+    try:
+        return _decode(json.loads(tree), tensors)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ValueError(f"{path} is not laid out as a dubio model ({type(error).__name__})") from None
 
 
 def _check_version(path: PathLike, version: str) -> None:
     if not version.isdecimal():
         raise ValueError(f"{path} is a safetensors file, but not a dubio model")
-    if int(version) > FORMAT_VERSION:
+    if version != str(FORMAT_VERSION):
         raise ValueError(
             f"{path} has format {version} and this dubio reads up to {FORMAT_VERSION}; "
             "upgrade dubio to open it"

@@ -3,7 +3,7 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -16,6 +16,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+_PLAUSIBILITY = {"plausibility": "logistic", "plausibility-local": "local"}
 
 
 class Task(StrEnum):
@@ -42,6 +45,7 @@ DayFirst = Annotated[
 ]
 Device = Annotated[str, Option(help="Where to train, such as cuda.")]
 TimeLimit = Annotated[float | None, Option(help="Seconds to fit in, roughly.")]
+Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to work on.")]
 Seed = Annotated[int, Option(help="The same seed gives the same model.")]
 
 
@@ -59,7 +63,7 @@ def fit(
     output: Annotated[Path, Option("--output", "-o", help="Where to write the model.")],
     task: TaskOption = Task.auto,
     method: Annotated[
-        str, Option(help="ensemble, gp, variational, dropout, mcmc or laplace.")
+        str, Option(help="ensemble, gp, variational, dropout, mcmc or laplace; or, for classes, plausibility or plausibility-local.")
     ] = "ensemble",
     likelihood: Annotated[
         str, Option(help="auto, mixture, normal, student_t, lognormal or count.")
@@ -86,11 +90,11 @@ def fit(
     dialect = Dialect(decimal, day_first, missing or [])
     study = Study.read(data, target, task, dialect, drop, categorical, group, time, weight)
     options = fitting.noise_options(study, likelihood, bounds)
-    model = study.fit(
-        study.estimator(
-            method=method, device=device, time_limit=time_limit, random_state=seed, **options
-        )
-    )
+    if method in _PLAUSIBILITY:
+        model: Any = study.fit_plausibility(_PLAUSIBILITY[method])
+    else:
+        options |= {"device": device, "time_limit": time_limit, "random_state": seed}
+        model = study.fit(study.estimator(method=method, **options))
     model.save(output)
     fitting.print_summary(model, study, output)
 
@@ -103,12 +107,13 @@ def predict(
         Path, Option("--output", "-o", help="CSV, TSV, Parquet, xlsx or JSON Lines.")
     ] = Path("-"),
     level: Level = 0.9,
+    scheduler: Scheduler = None,
 ) -> None:
-    """Add predictions, intervals or sets, and their uncertainty to each row of a table."""
+    """Add predictions and their uncertainty to each row of a table."""
     from dubio.cli import paths, predicting
 
     paths.check_output(output, data, model)
-    predicting.predict_file(paths.open_model(model), data, output, level)
+    predicting.predict_file(paths.open_model(model), data, output, level, scheduler)
 
 
 @app.command()
@@ -117,11 +122,60 @@ def evaluate(
     data: Data,
     level: Level = 0.9,
     json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
+    report: Annotated[Path | None, Option(help="Also write a verdict as one HTML page.")] = None,
 ) -> None:
     """Score a model on rows whose outcomes are known."""
     from dubio.cli import evaluating, paths
 
-    evaluating.print_scores(evaluating.score_file(paths.open_model(model), data, level), json)
+    if report is not None:
+        paths.check_output(report, data, model)
+    evaluating.print_scores(evaluating.score_file(paths.open_model(model), data, level, report), json)
+
+
+@app.command()
+def compare(
+    data: Data,
+    target: Target,
+    task: TaskOption = Task.auto,
+    method: Annotated[list[str] | None, Option(help="A method to try; all by default. May repeat.")] = None,
+    folds: Annotated[int, Option(min=2, help="How many folds to score on.")] = 5,
+    level: Level = 0.9,
+    drop: Drop = None,
+    categorical: Categorical = None,
+    group: Group = None,
+    time: Time = None,
+    missing: Missing = None,
+    decimal: Decimal = None,
+    day_first: DayFirst = None,
+    jobs: Annotated[int, Option(help="How many fits to run at once.")] = 1,
+    scheduler: Scheduler = None,
+    device: Device = "cpu",
+    time_limit: TimeLimit = None,
+    seed: Seed = 0,
+) -> None:
+    """Score the methods on the same folds of a table."""
+    from dubio.cli import comparing
+    from dubio.cli.study import Study
+    from dubio.tabular.cells import Dialect
+
+    dialect = Dialect(decimal, day_first, missing or [])
+    study = Study.read(data, target, task, dialect, drop, categorical, group, time)
+    options = {"device": device, "time_limit": time_limit, "random_state": seed}
+    comparing.compare(study, method, folds, level, jobs, scheduler, **options)
+
+
+@app.command()
+def export(
+    model: ModelFile,
+    output: Annotated[Path, Option("--output", "-o", help="Where to write the ONNX file.")],
+    level: Level = 0.9,
+) -> None:
+    """Write a model as an ONNX graph, to serve without Python."""
+    from dubio.cli import paths
+    from dubio.export import export_onnx
+
+    paths.check_output(output, model)
+    export_onnx(paths.open_model(model), output, level=level)
 
 
 def main() -> None:

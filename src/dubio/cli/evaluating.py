@@ -15,15 +15,20 @@ from dubio.checks import check_level
 from dubio.cli.display import show
 from dubio.cli.predicting import inputs_of
 from dubio.cli.study import numbers
+from dubio.storage import replacing
 from dubio.tabular import cells
 from dubio.tabular.frames import spelled_as
 from dubio.tabular.reading import read_batches
 
 _ROWS_AT_ONCE = 8192
+_REPORT_ROWS = 20_000
 
 
-def score_file(model: Any, data: Path, level: float) -> dict[str, float]:
-    """Scores are sums over batches, so memory does not grow with the file."""
+def score_file(model: Any, data: Path, level: float, report: Path | None) -> dict[str, float]:
+    """Scores are sums over batches, and the report takes a sample, so memory stays level."""
+    if not hasattr(model, "predict_dist"):
+        raise ValueError("a plausibility model has no intervals or sets to evaluate; use dubio predict")
+    sample = _Sample()
     check_level(level, "--level")
     sums: Counter[str] = Counter()
     gaps: Any = 0
@@ -32,7 +37,9 @@ def score_file(model: Any, data: Path, level: float) -> dict[str, float]:
         left_out += dropped
         if len(rows):
             predictive = model.predict_dist(rows)
-            scores = _scores(model, predictive, y, level)
+            if report is not None:
+                sample.add(rows, y)
+            scores = scores_of(model, predictive, y, level)
             sums.update({name: value * len(rows) for name, value in scores.items()})
             gaps, used = (
                 gaps + metrics.calibration_gaps(y, predictive) * len(rows),
@@ -44,7 +51,28 @@ def score_file(model: Any, data: Path, level: float) -> dict[str, float]:
     if "rmse" in means:
         means["rmse"] **= 0.5
     means["calibration_error"] = float(abs(gaps / used).sum())
+    if report is not None:
+        from dubio.report.page import render
+
+        with replacing(report) as draft:
+            draft.write_text(render(model, sample.rows, sample.y, level, means, data.name), "utf-8")
     return {"rows": used, "rows_without_target": left_out, "level": level} | means
+
+
+class _Sample:
+    """An even random sample of all the rows added."""
+
+    def __init__(self) -> None:
+        self.rows: Any = None
+        self.y: Any = None
+        self.lots, self.generator = np.empty(0), np.random.default_rng(0)
+
+    def add(self, rows: pd.DataFrame, y: Any) -> None:
+        lots = np.append(self.lots, self.generator.random(len(rows)))
+        if self.rows is not None:
+            rows, y = pd.concat([self.rows, rows]), np.concatenate([self.y, y])
+        kept = np.sort(lots.argsort()[:_REPORT_ROWS])
+        self.rows, self.y, self.lots = rows.iloc[kept], y[kept], lots[kept]
 
 
 def labelled_batches(model: Any, data: Path) -> Iterator[tuple[pd.DataFrame, Any, int]]:
@@ -80,7 +108,7 @@ def _known_labels(values: pd.Series, classes: Any) -> Any:
     return np.array([own.get(key, key or None) for key in keys], dtype=object)[codes]
 
 
-def _scores(model: Any, predictive: Any, y: Any, level: float) -> dict[str, float]:
+def scores_of(model: Any, predictive: Any, y: Any, level: float) -> dict[str, float]:
     conformal = model.fitted_.conformal
     if hasattr(model, "classes_"):
         sets = conformal.label_set(predictive, level)

@@ -45,11 +45,12 @@ def print_summary(model: Any, study: Study, output: Path) -> None:
         by_kind[kind].append(name)
     show(["read as", "columns"], [(kind, _some(names)) for kind, names in by_kind.items()])
     say()
-    header = [f"on {rows['held out']:,} held-out rows", "model", "constant baseline"]
-    show(header, [(name, *pair) for name, pair in model.held_out_.items()])
-    say()
-    for note in model.notes_:
-        say(f"Note: {note}")
+    if hasattr(model, "held_out_"):
+        header = [f"on {rows['held out']:,} held-out rows", "model", "constant baseline"]
+        show(header, [(name, *pair) for name, pair in model.held_out_.items()])
+        say()
+        for note in model.notes_:
+            say(f"Note: {note}")
     say(f"Saved to {output}")
 
 

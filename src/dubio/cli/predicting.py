@@ -1,18 +1,24 @@
 """`dubio predict`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from dubio.checks import check_level, listed
+from dubio.cli.cluster import scored_pieces
 from dubio.tabular.reading import read_batches
 from dubio.tabular.writing import write_batches
 
 
-def predict_file(model: Any, data: Path, output: Path, level: float) -> None:
+def predict_file(model: Any, data: Path, output: Path, level: float, scheduler: str | None) -> None:
     check_level(level, "--level")
-    write_batches(output, (with_predictions(model, rows, level) for rows in read_batches(data)))
+    score = partial(with_predictions, level=level)
+    if scheduler is None:
+        write_batches(output, (score(model, rows) for rows in read_batches(data)))
+    else:
+        write_batches(output, scored_pieces(scheduler, model, data, score))
 
 
 def with_predictions(model: Any, rows: pd.DataFrame, level: float) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import pandas as pd
 from dubio.tabular import cells
 from dubio.tabular.classifier import Classifier
 from dubio.tabular.frames import spelled_as
+from dubio.tabular.plausibility import PlausibilityClassifier
 from dubio.tabular.reading import read_cells, settled_dialect
 from dubio.tabular.regressor import Regressor
 
@@ -63,6 +64,11 @@ class Study:
 
     def estimator(self, **options: Any) -> Any:
         return (Classifier if self.classifies else Regressor)(**self.options, **options)
+
+    def fit_plausibility(self, model: str) -> PlausibilityClassifier:
+        if not self.classifies or any(guide is not None for guide in self.guides.values()):
+            raise ValueError("plausibility is for classes, and takes no --group, --time or --weight")
+        return PlausibilityClassifier(model, **self.options).fit(self.inputs, self.targets)
 
     def fit(self, estimator: Any, rows: Any = slice(None)) -> Any:
         guides = {k: v[rows] if isinstance(v, np.ndarray) else v for k, v in self.guides.items()}

@@ -1,5 +1,6 @@
 """What regression and classification have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -51,6 +52,9 @@ class Predictive(ABC):
         """`n` outcomes for each row, `[n, N, ...]`. Rows are drawn independently."""
 
     @abstractmethod
+    def to_frame(self) -> Any: ...
+
+    @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
@@ -75,11 +79,25 @@ class Predictive(ABC):
         """The same distribution, answering in float64 tensors."""
         return replace(self, dtype=torch.float64)
 
+    def _typical(self, *names: str) -> str:
+        """For `repr`: the mean of each of these over the first rows."""
+        some = self[:1000].as_tensors()
+        return "".join(f", {name}~{getattr(some, name).mean():.3g}" for name in names if len(some))
+
     def _export(self, values: Tensor) -> Values:
         # Always a copy: a caller who edits the result must not edit a cached one.
         if self.dtype is None:
             return values.detach().cpu().numpy().copy()
         return values.to(self.dtype if values.is_floating_point() else values.dtype, copy=True)
+
+
+def frame_of(columns: dict[str, Any]) -> Any:
+    """Values with more than one entry a row get a numbered column for each."""
+    import pandas as pd
+
+    parts = (pd.DataFrame(values.reshape(-1, math.prod(values.shape[1:]))) for values in columns.values())
+    named = zip(columns, parts, strict=True)
+    return pd.concat([p.add_prefix(f"{n}_") if p.shape[1] > 1 else p.set_axis([n], axis=1) for n, p in named], axis=1)
 
 
 def widened(values: Tensor) -> Tensor:

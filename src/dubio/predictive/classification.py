@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dubio.checks import as_tensor, listed, match_targets
-from dubio.predictive.base import Predictive, Values, pick, widened
+from dubio.predictive.base import Predictive, Values, frame_of, pick, widened
 from dubio.randomness import new_generator
 
 
@@ -78,6 +78,14 @@ class ClassPredictive(Predictive):
         check_positions(positions, self.logits.shape[-1])
         return positions.to(self._log_probs.device, torch.long)
 
+    def to_frame(self) -> Any:
+        """A pandas frame of each row's class probabilities and uncertainties."""
+        arrays = self.as_arrays()
+        probs = np.moveaxis(arrays.probs, self.class_axis, 0)
+        labels = range(len(probs)) if self.classes is None else self.classes
+        found = {f"prob_{label}": column for label, column in zip(labels, probs, strict=True)}
+        return frame_of(found | {name: getattr(arrays, name) for name in ("aleatoric", "epistemic", "total")})
+
     def __len__(self) -> int:
         return self.logits.shape[1]
 
@@ -85,8 +93,9 @@ class ClassPredictive(Predictive):
         return replace(self, logits=self.logits[:, rows])
 
     def __repr__(self) -> str:
+        typical = self._typical("aleatoric", "epistemic")
         opinions, rows, *_, classes = self.logits.shape
-        return f"ClassPredictive(rows={rows}, classes={classes}, opinions={opinions})"
+        return f"ClassPredictive(rows={rows}, classes={classes}, opinions={opinions}{typical})"
 
 
 def check_positions(y: Tensor, n_classes: int) -> None:
@@ -98,5 +107,4 @@ def check_positions(y: Tensor, n_classes: int) -> None:
 
 
 def _entropy(probs: Tensor) -> Tensor:
-    entropy: Tensor = torch.special.entr(probs).sum(-1)
-    return entropy
+    return -(probs * probs.clamp(min=1e-300).log()).sum(-1)

@@ -39,6 +39,9 @@ class Family(ABC):
     def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
         """log P(low < Z <= high)."""
 
+    def cdf_and_density(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cdf(z), self.log_prob(z).exp()
+
     def apply(self, change: Callable[[Tensor], Tensor]) -> Self:
         """The same family, with every tensor sliced, cast or reshaped alike."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -79,6 +82,11 @@ class Normal(Symmetric):
 
     def cdf(self, z: Tensor) -> Tensor:
         return torch.erfc((self.mean - z) / (self.std * math.sqrt(2))) / 2
+
+    def cdf_and_density(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        rate = 0.5**0.5 / self.std
+        t = (self.mean - z).mul_(rate)
+        return t.erfc().mul_(0.5), t.square_().neg_().clamp_(min=-200).exp_().mul_(rate / math.pi**0.5)
 
     def at_probit(self, probit: Tensor) -> Tensor:
         return torch.addcmul(self.mean, self.std, probit)

@@ -105,10 +105,12 @@ class ForeignPredictive(RegressionPredictive):
         below = inner.cdf(z).where(z > lower, 0).where(z < upper, 1)
         return below.reshape(len(self.output), *self.shape).double().mean(0)
 
-    def latent_quantile(self, probit: Tensor) -> Tensor:
+    def latent_quantiles(self, probits: Tensor) -> Tensor:
         if self.exact:
-            return super().latent_quantile(probit)
-        level = families.normal_cdf(probit).expand(self.shape)
+            return super().latent_quantiles(probits)
+        return torch.stack([self._at(level) for level in families.normal_cdf(self._for_each_row(probits))])
+
+    def _at(self, level: Tensor) -> Tensor:
         if not self._has_cdf:
             draws = self._sorted_draws
             place = level[..., None] * (draws.shape[-1] - 1)

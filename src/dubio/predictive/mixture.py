@@ -11,7 +11,8 @@ from dubio.predictive.base import pick
 from dubio.predictive.families import Family, Symmetric, normal_cdf
 
 _MAX_ITERATIONS = 200
-_PROBIT_TOLERANCE = 1e-10
+_LAST_MISS = 1e-5
+_HALVINGS = 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,43 +55,23 @@ class Mixture:
     def cdf(self, z: Tensor) -> Tensor:
         return (self.log_weights.exp() * self.components.cdf(z)).sum(1).mean(0).clamp(max=1)
 
-    def at_probit(self, probit: Tensor) -> Tensor:
-        """The quantile of the whole mixture at the level Phi(probit), `[N, ...]`."""
-        shape = self.log_weights.shape[2:]
-        flat = self.apply(lambda values: values.flatten(2))
-        return flat._solve(probit.expand(shape).flatten()).reshape(shape)
-
-    def _solve(self, probit: Tensor) -> Tensor:
-        """Newton's method on the probit of the CDF, which is nearly straight, inside a bracket."""
-        family, weights = self.components, self.log_weights.exp() / len(self.log_weights)
-        own = family.at_probit(probit)
-        low, high = own.amin((0, 1)), own.amax((0, 1))
+    def at_probits(self, probits: Tensor) -> Tensor:
+        """Quantiles of the whole mixture at the levels Phi(probits), both `[Q, N, ...]`."""
+        weights = (self.log_weights.exp() / len(self.log_weights)).flatten(0, 1)[:, None]
+        family = self.components.apply(lambda values: values.flatten(0, 1)[:, None])
+        own = family.at_probit(probits)
+        low, high = own.amin(0), own.amax(0)
+        if len(weights) == 1:
+            return low
         if family.discrete:
-            return self._bisect(normal_cdf(probit), low - 1, high)
-        z = (weights * own).sum((0, 1))
-        answer, rows = z.clone(), torch.arange(len(z), device=z.device)
-        last_move = high - low
-        for _ in range(_MAX_ITERATIONS):
-            reached = torch.special.ndtri((weights * family.cdf(z)).sum((0, 1)).clamp(max=1))
-            miss = reached - probit
-            low, high = z.where(miss < 0, low), high.where(miss < 0, z)
-            density = (weights * family.log_prob(z).exp()).sum((0, 1))
-            move = miss * (reached.square() / -2).exp() / (density * (2 * torch.pi) ** 0.5)
-            # Between distant modes Newton's steps can cycle; halving the bracket cannot.
-            trusted = (z - move >= low) & (z - move <= high) & (2 * move.abs() <= last_move)
-            new = torch.where(trusted, z - move, (low + high) / 2)
-            done = (miss.abs() < _PROBIT_TOLERANCE) | (new == z) | new.isnan()
-            last_move, z = (new - z).abs(), z.where(done, new)
-            answer[rows] = z
-            if done.all():
-                break
-            if done.float().mean() > 0.5:
-                keep = (~done).nonzero()[:, 0]
-                family = family.apply(lambda values, keep=keep: values[..., keep])  # type: ignore[misc]
-                weights, probit, rows, z, low, high, last_move = (
-                    values[..., keep] for values in (weights, probit, rows, z, low, high, last_move)
-                )
-        return answer
+            return self._bisect(normal_cdf(probits), low - 1, high)
+        if torch.compiler.is_exporting():  # A graph has a fixed number of steps.
+            for _ in range(_HALVINGS):
+                middle = (low + high) / 2
+                short = (weights * family.cdf(middle)).sum(0) < normal_cdf(probits)
+                low, high = middle.where(short, low), high.where(short, middle)
+            return (low + high) / 2
+        return _solve(family, weights, probits, (weights * own).sum(0), low, high)
 
     def _bisect(self, level: Tensor, below: Tensor, reaching: Tensor) -> Tensor:
         """The least whole number whose CDF reaches `level`."""
@@ -98,7 +79,7 @@ class Mixture:
             if not (reaching - below > 1).any():
                 break
             middle = ((below + reaching) / 2).ceil()
-            enough = self.cdf(middle) >= level
+            enough = torch.stack([self.cdf(counts) for counts in middle]) >= level
             below, reaching = below.where(enough, middle), middle.where(enough, reaching)
         return reaching
 
@@ -121,3 +102,35 @@ class Mixture:
         centre = own.mean(0)
         mean = centre + (own - centre) * disagreement + (family.mean - own) * noise
         return replace(self, components=replace(family, mean=mean, std=family.std * noise))
+
+
+def _solve(family: Family, weights: Tensor, probits: Tensor, z: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Newton's method on the probit of the CDF, which is nearly straight, inside a bracket."""
+    answer, places = z.contiguous().clone(), torch.arange(z.numel(), device=z.device).view(z.shape)
+    last_move, done = high - low, torch.zeros_like(z, dtype=torch.bool)
+    for _ in range(_MAX_ITERATIONS):
+        below, density = (part.mul_(weights).sum(0) for part in family.cdf_and_density(z))
+        reached = torch.special.ndtri(below.clamp(max=1))
+        miss = reached - probits
+        low, high = z.where(miss < 0, low), high.where(miss < 0, z)
+        move = miss * (reached.square() / -2).exp() / (density * (2 * torch.pi) ** 0.5)
+        # Between distant modes Newton's steps can cycle; halving the bracket cannot.
+        trusted = (z - move >= low) & (z - move <= high) & (2 * move.abs() <= last_move)
+        new = torch.where(trusted, z - move, (low + high) / 2).where(~done, z)
+        # Newton's error is about the square of its last miss.
+        done = done | (trusted & (miss.abs() < _LAST_MISS)) | (new == z) | new.isnan()
+        last_move, z = (new - z).abs(), new
+        answer.view(-1)[places] = z
+        if done.all():
+            break
+        if done.numel() > 64 and done.float().mean() > 0.6:
+            left = ~done
+
+            def unfinished(values: Tensor, left: Tensor = left) -> Tensor:
+                return values.expand(-1, *left.shape)[:, left]
+
+            family, weights = family.apply(unfinished), unfinished(weights)
+            probits, places, z, low, high, last_move, done = (
+                values[left] for values in (probits, places, z, low, high, last_move, done)
+            )
+    return answer

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dubio.checks import as_tensor, check_level, match_targets
-from dubio.predictive.base import Predictive, Values
+from dubio.predictive.base import Predictive, Values, frame_of
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.target_map import TargetMap
 from dubio.randomness import new_generator
@@ -107,7 +107,7 @@ class RegressionPredictive(Predictive):
         for level in levels.flatten().tolist():
             check_level(level, "q")
         probits = torch.special.ndtri(levels).flatten()
-        values = torch.stack([self._map(self.latent_quantile(probit)) for probit in probits], -1)
+        values = self._map(self.latent_quantiles(probits)).movedim(0, -1)
         return self._export(values.reshape(*self.shape, *levels.shape))
 
     def credible_interval(self, level: float = 0.9) -> Values:
@@ -128,10 +128,23 @@ class RegressionPredictive(Predictive):
     def latent_cdf(self, z: Tensor) -> Tensor:
         return self._by_rows(lambda mixture, rows: mixture.cdf(z[rows]))
 
-    def latent_quantile(self, probit: Tensor) -> Tensor:
-        return self._by_rows(lambda mixture, _: mixture.at_probit(probit))
+    def latent_quantiles(self, probits: Tensor) -> Tensor:
+        """At the levels Phi(probits), which are `[Q]` or `[Q, N, ...]`. The result is the latter."""
+        probits = self._for_each_row(probits)
+        return self._by_rows(lambda mixture, rows: mixture.at_probits(probits[:, rows]).movedim(0, 1), cost=len(probits)).movedim(1, 0)
+
+    def _for_each_row(self, probits: Tensor) -> Tensor:
+        spread = probits.reshape(-1, *[1] * len(self.shape)) if probits.ndim == 1 else probits
+        return spread.expand(-1, *self.shape)
+
+    def to_frame(self) -> Any:
+        """A pandas frame of each row's mean and standard deviations."""
+        arrays, names = self.as_arrays(), ("mean", "std", "aleatoric_std", "epistemic_std")
+        return frame_of({name: getattr(arrays, name) for name in names})
 
     def _by_rows(self, compute: Callable[[Mixture, slice], Tensor], cost: int = 1) -> Tensor:
+        if torch.compiler.is_exporting():
+            return compute(self.mixture, slice(None))
         per_row = self.mixture.log_weights[:, :, :1].numel() * cost
         size = max(_CHUNK // max(per_row, 1), 1)
         chunks = (slice(start, start + size) for start in range(0, max(len(self), 1), size))
@@ -149,4 +162,5 @@ class RegressionPredictive(Predictive):
 
     def __repr__(self) -> str:
         opinions = len(self.mixture.log_weights)
-        return f"RegressionPredictive(shape={list(self.shape)}, opinions={opinions})"
+        typical = self._typical("mean", "aleatoric_std", "epistemic_std")
+        return f"RegressionPredictive(shape={list(self.shape)}, opinions={opinions}{typical})"

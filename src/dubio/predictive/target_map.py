@@ -1,7 +1,8 @@
 """The one place where a model's working scale becomes the target's units."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -42,21 +43,31 @@ class TargetMap:
         """A map for one target: the identity, but for the fields given."""
         identity = {"shift": 0, "scale": 1, "centre": 0, "width": 1, "bend_from": 0, "bend_to": 0}
         values = identity | {"lower": -math.inf, "upper": math.inf, "whole": 0} | given
-        fields = {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
-        return cls(**fields | {"whole": fields["whole"].bool()})
+        tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+        return cls(**tensors | {"whole": tensors["whole"].bool()})
 
     @classmethod
     def stack(cls, maps: list[Self]) -> Self:
         if len(maps) == 1:
             return maps[0]
-        return cls(**{name: torch.stack([vars(m)[name] for m in maps]) for name in vars(maps[0])})
+        return cls(**{f.name: torch.stack([getattr(m, f.name) for m in maps]) for f in fields(cls)})
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, **{name: value.to(device) for name, value in vars(self).items()})
+        if self.shift.device == device:
+            return self
+        return replace(self, **{f.name: getattr(self, f.name).to(device) for f in fields(self)})
 
-    @property
+    @cached_property
     def bends(self) -> bool:
         return bool((self.bend_to > self.bend_from).any())
+
+    @cached_property
+    def _clips(self) -> bool:
+        return bool(self.lower.isfinite().any() or self.upper.isfinite().any())
+
+    @cached_property
+    def _rounds(self) -> bool:
+        return bool(self.whole.any())
 
     def __call__(self, z: Tensor) -> Tensor:
         y = self._smooth(z)
@@ -97,7 +108,7 @@ class TargetMap:
         """The mean and variance of y, where z follows `family`."""
         if family.discrete:
             return family.mean, family.variance
-        if self.bends or self.lower.isfinite().any() or self.upper.isfinite().any():
+        if self.bends or self._clips:
             probits = _leading(_PROBITS, family.mean)
             weights = (probits.square() / -2).softmax(0)
             y = self._smooth(family.at_probit(probits)).clamp(self.lower, self.upper)
@@ -105,7 +116,7 @@ class TargetMap:
         else:
             mean = self._smooth(family.mean)
             variance = family.variance * (self.width * self.scale).square()
-        if not self.whole.any():
+        if not self._rounds:
             return mean, variance
         # Rounding a wide distribution adds 1/12 to its variance. A narrow one is summed exactly.
         first, last = self(family.at_probit(_leading(torch.tensor([-4.5, 4.5]), family.mean)))

@@ -1,6 +1,7 @@
 """Classes from a table, with sets."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,40 +19,8 @@ from dubio.tabular.outcomes import Classes
 MAX_CLASSES = 1000
 
 
-class Classifier(ClassifierMixin, Estimator[Classes]):  # type: ignore[misc]
-    """Predicts a class from a NumPy, pandas or polars table. Its options are `Regressor`'s."""
-
-    def __init__(
-        self,
-        method: str = "ensemble",
-        *,
-        categorical: Any = None,
-        dialect: cells.Dialect | None = None,
-        device: Any = "cpu",
-        time_limit: float | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.method = method
-        self.categorical = categorical
-        self.dialect = dialect
-        self.device = device
-        self.time_limit = time_limit
-        self.random_state = random_state
-
-    def predict(self, X: Any) -> NDArray[Any]:
-        """The likeliest label, `[N]`."""
-        positions = self._answer(X, lambda predictive: predictive.probs.argmax(1))
-        labels: NDArray[Any] = self.classes_[positions]
-        return labels
-
-    def predict_proba(self, X: Any) -> NDArray[np.float64]:
-        """`[N, K]`, with columns in the order of `classes_`."""
-        return self._answer(X, lambda predictive: predictive.probs)
-
-    def predict_set(self, X: Any, level: float = 0.9) -> NDArray[np.bool_]:
-        """Conformal sets, `[N, K]` booleans in the order of `classes_`. None is empty."""
-        conformal = self._fitted().conformal
-        return self._answer(X, lambda predictive: conformal.label_set(predictive, level))
+class Labelled(ClassifierMixin):  # type: ignore[misc]
+    """The target's side of a classifier."""
 
     @property
     def classes_(self) -> NDArray[Any]:
@@ -85,3 +54,44 @@ class Classifier(ClassifierMixin, Estimator[Classes]):  # type: ignore[misc]
             raise ValueError(f"labels must be text, whole numbers or booleans; got {labels[0]!r}")
         dtype = object if isinstance(labels[0], str) else np.asarray(labels).dtype
         return Classes([name], labels, np.dtype(dtype).str)
+
+
+class Classifier(Labelled, Estimator[Classes]):
+    """Predicts a class from a NumPy, pandas or polars table. Its options are `Regressor`'s."""
+
+    def __init__(
+        self,
+        method: str = "ensemble",
+        *,
+        categorical: Any = None,
+        dialect: cells.Dialect | None = None,
+        device: Any = "cpu",
+        time_limit: float | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.method = method
+        self.categorical = categorical
+        self.dialect = dialect
+        self.device = device
+        self.time_limit = time_limit
+        self.random_state = random_state
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The likeliest label, `[N]`."""
+        positions = self._answer(X, lambda predictive: predictive.probs.argmax(1))
+        labels: NDArray[Any] = self.classes_[positions]
+        return labels
+
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        """`[N, K]`, with columns in the order of `classes_`."""
+        return self._answer(X, lambda predictive: predictive.probs)
+
+    def predict_set(self, X: Any, level: float = 0.9, *, per_class: bool = False, by: Any = None) -> NDArray[np.bool_]:
+        """Conformal sets, `[N, K]` booleans in the order of `classes_`. None is empty.
+
+        With `per_class`, coverage holds for each true class. With `by`, as given to `calibrate`, it
+        holds within each group.
+        """
+        sets = partial(self._fitted().conformal.label_set, level=level, per_class=per_class)
+        return self._regions(X, by, sets)
+

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from dubio.storage import storable
 from dubio.tabular import cells
@@ -51,9 +53,12 @@ class Date:
         return "date"
 
     def numbers(self, values: pd.Series, decimal: str | None = None) -> Floats:
-        seconds = self.style.read(values)[:, None]
-        angles = 2 * np.pi * seconds / np.array([_CYCLES[cycle] for cycle in self.cycles])
-        return np.hstack([seconds, np.sin(angles), np.cos(angles)])
+        return self.features(torch.tensor(self.style.read(values)[:, None])).numpy()
+
+    def features(self, seconds: Tensor) -> Tensor:
+        turns = [seconds / _CYCLES[cycle] for cycle in self.cycles]
+        angles = [(turn - turn.floor()) * seconds.new_tensor(2 * np.pi) for turn in turns]
+        return torch.cat([seconds, *(a.sin() for a in angles), *(a.cos() for a in angles)], 1)
 
 
 @storable
@@ -76,12 +81,16 @@ class Text:
 @storable
 @dataclass(frozen=True)
 class Category:
-    """`levels` have a code each; `rare` values share the next. A gap is the level ""."""
+    """`levels` have a code each; `rare` values share the next. A gap is the level "".
+
+    `spellings` are the values as they were typed, for an exported graph, which cannot fold case.
+    """
 
     name: str
     levels: list[str]
     rare: list[str]
     exact_case: bool
+    spellings: list[str]
 
     @property
     def size(self) -> int:
@@ -172,7 +181,7 @@ def _category(name: str, values: pd.Series) -> Category:
     # One row cannot teach what its level means, but together such rows teach what rare means.
     own = min(int((counts > 1).sum()), MAX_LEVELS)
     return Category(
-        name, sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS]), exact_case
+        name, sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS]), exact_case, cells.distinct(values)[1][: 2 * MAX_LEVELS]
     )
 
 

@@ -1,6 +1,7 @@
 """Training a table network whose members each hold out a fold."""
 
 import math
+import time
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -33,7 +34,6 @@ class Recipe:
     gating: float = 0.0
     layers: str = "plain"
     per_fold: int = 2
-    time_share: float = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +52,13 @@ class CrossFit:
     outputs: Tensor
     loss: float
     peak: float
+    recipe: Recipe
+    seconds: float
 
 
 def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> CrossFit:
     """`extra` holds more inputs for each row."""
-    folds, device = problem.folds, problem.device
+    folds, device, began = problem.folds, problem.device, time.monotonic()
     scoring = torch.arange(folds.count).repeat(recipe.per_fold)
     # In time order each fold lacks the latest rows, so other members, trained on all, predict.
     member_folds = torch.cat(
@@ -98,7 +100,7 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
         checks=_CHECKS,
         patience=_PATIENCE,
         averaging=0.9,
-        time_limit=problem.time_left(recipe.time_share),
+        time_limit=problem.time_left(),
         seed=int(torch.randint(2**31, ())),
     )
     rows, outputs = _out_of_fold(model, x, folds, member_folds)
@@ -114,7 +116,7 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
         held_out_loss(rows, outputs),
         (history.steps.index(history.best_step) + 1) / _CHECKS,
     )
-    return CrossFit(*predictors, *scorers, rows, outputs.cpu(), loss, peak)
+    return CrossFit(*predictors, *scorers, rows, outputs.cpu(), loss, peak, recipe, time.monotonic() - began)
 
 
 def _out_of_fold(

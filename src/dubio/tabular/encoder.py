@@ -9,11 +9,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from dubio.batches import split_rows
 from dubio.checks import as_tensor, check_columns
 from dubio.storage import storable
 from dubio.tabular import columns
 from dubio.tabular.cells import Dialect, decimal_mark
-from dubio.tabular.columns import Category, Column, Ignored
+from dubio.tabular.columns import Category, Column, Ignored, Text
+from dubio.tabular.profile import Profile
 from dubio.tabular.scaling import Scaling
 
 _MAX_ONE_HOT = 16
@@ -125,16 +127,39 @@ class Encoder:
                 yield column.numbers(self.dialect.blanked(frame[column.name]), decimal)
 
     def encode(self, cells: list[Tensor], dtype: torch.dtype = torch.float64) -> Tensor:
-        chunks = zip(*(values.split(_CHUNK) for values in cells), strict=True)
+        chunks = zip(*(split_rows(values, _CHUNK) for values in cells), strict=True)
         parts = (self._parts(list(chunk)) for chunk in chunks)
         return torch.cat([torch.stack([*a, *b, *c]).T.to(dtype) for a, b, c in parts]).contiguous()
+
+    def linear(self, cells: list[Tensor], limit: int) -> Tensor:
+        """Standardised columns with no bend in them, one-hot categories, gap flags and a one."""
+        sizes = {c.name: c.size if isinstance(c, Category) else len(s) for c, s in zip(self.columns, self.scalings, strict=True)}
+        if sum(sizes.values()) > limit:
+            widest = max(sizes, key=sizes.__getitem__)
+            raise ValueError(f"the columns make {sum(sizes.values())} inputs, and the limit is {limit}; {widest!r} makes most")
+        # No training row has a surprise, so a row with one is far from all of them.
+        surprises = self.surprises(cells)[:, None]
+        parts = [torch.ones_like(surprises), 100 * surprises]
+        for column, values, scalings in zip(self.columns, cells, self.scalings, strict=True):
+            if isinstance(column, Category):
+                parts.append((values == torch.arange(column.size)).double())
+            for scaling, feature in zip(scalings, values.split(1, 1), strict=False):
+                parts.append(((feature - scaling.centre) / scaling.spread).nan_to_num())
+                parts += [feature.isnan().double()] * scaling.saw_gaps
+        return torch.cat(parts, 1)
+
+    def profiles(self, cells: list[Tensor]) -> list[Profile | None]:
+        return [
+            None if isinstance(column, Ignored | Text) else Profile.fit(values[:, 0], isinstance(column, Category))
+            for column, values in zip(self.columns, cells, strict=True)
+        ]
 
     def surprises(self, cells: list[Tensor]) -> Tensor:
         """How many of each row's cells hold a category, or a gap, that training never saw."""
         count = torch.zeros(len(cells[0]), dtype=torch.float64)
         for values, scalings in zip(cells, self.scalings, strict=True):
             if not (scalings and scalings[0].saw_gaps):
-                count += values.isnan().any(1)
+                count = count + values.isnan().any(1)
         return count
 
     def _parts(self, cells: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dubio.batches import split_rows
 from dubio.likelihoods import Categorical
 from dubio.model import Model
 from dubio.nn import DenseVariational, MCDropout, Stacked, StackedLinear
@@ -85,7 +86,7 @@ class TableNetwork(Stacked):
 
     def embed(self, x: Tensor) -> Tensor:
         layout = self.layout
-        if not self.training and x.isnan().any():
+        if not self.training and (torch.compiler.is_exporting() or x.isnan().any()):
             x = torch.where(x.isnan(), self.stand_ins, x)
         end = layout.n_plain + len(layout.code_sizes)
         numbers = x[..., : layout.n_numbers].tile(self.shape.waves)
@@ -122,6 +123,14 @@ class FrozenNetwork:
     shape: Shape
     state: dict[str, Tensor]
 
+    def __post_init__(self) -> None:
+        """A file may claim any shape. It is believed only if the file's own tensors bear it out."""
+        shape, n_waves = self.shape, self.shape.waves * self.layout.n_numbers
+        expected = {"frequencies": (shape.members, 1, n_waves), "gates": (shape.members, 1, self.layout.n_plain)}
+        matches = all(self.state[name].shape == size for name, size in expected.items())
+        if not (matches and 0 <= shape.waves <= 64 and self.state["stand_ins"].numel()):
+            raise ValueError("a network's shape does not match its weights")
+
     def thawed(self, dtype: torch.dtype = torch.float32) -> TableNetwork:
         with torch.device("meta"):
             network = TableNetwork(self.layout, self.shape)
@@ -138,4 +147,4 @@ class FrozenNetwork:
         run: Any = self.module
         if self.shape.layers != "plain":
             run = Model(self.module, Categorical(), draws=DRAWS).opinions()
-        return torch.cat([run(chunk) for chunk in x.split(256)], 1)
+        return torch.cat([run(chunk) for chunk in split_rows(x, 256)], 1)

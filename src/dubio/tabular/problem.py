@@ -76,11 +76,14 @@ class Problem:
     def __len__(self) -> int:
         return len(self.x)
 
-    def time_left(self, share: float = 1.0) -> float | None:
-        """A share of the seconds until the deadline, but never none at all."""
+    def time_left(self) -> float | None:
+        """The seconds until the deadline, but never none at all."""
         return (
-            None if self.deadline is None else max(share * (self.deadline - time.monotonic()), 0.05)
+            None if self.deadline is None else max(self.deadline - time.monotonic(), 0.05)
         )
+
+    def has_time_for(self, seconds: float) -> bool:
+        return (self.time_left() or seconds) >= seconds
 
     def objective(self, likelihood: Likelihood | None = None) -> tuple[Likelihood, Tensor]:
         """The likelihood to train by, and the outcomes in the form that it takes."""

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any
+from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
@@ -60,8 +61,9 @@ def read_batches(path: PathLike) -> Iterator[pd.DataFrame]:
     if str(path) != "-" and not source.exists():
         raise FileNotFoundError(f"there is no file at {path}")
     suffixes = {suffix.lower() for suffix in source.suffixes[-2:]}
+    frames: Iterator[pd.DataFrame]
     if source.is_dir() or source.suffix.lower() in PARQUET:
-        frames = _parquet(source)
+        frames = chain.from_iterable(read_piece(*piece) for piece in parquet_pieces(source))
     elif source.suffix.lower() in _WORKBOOKS:
         frames = _under_header(_sheet(source), source)
     elif not suffixes.isdisjoint(JSON_LINES):
@@ -74,31 +76,33 @@ def read_batches(path: PathLike) -> Iterator[pd.DataFrame]:
         yield frame
 
 
-def parquet_files(source: Path) -> list[Path]:
+def parquet_pieces(source: Path) -> list[tuple[Path, Path, list[int]]]:
+    """The arguments of `read_piece`: each file's row groups, joined into runs of useful size."""
     import pyarrow.dataset
 
+    pieces: list[tuple[Path, Path, list[int]]] = []
     with _explained(source, "Parquet", pa.ArrowException):
-        files = sorted(map(Path, pyarrow.dataset.dataset(source).files))
-    if not files:
+        for part in sorted(pyarrow.dataset.dataset(source).get_fragments(), key=lambda f: f.path):
+            each = max(BATCH_ROWS * part.num_row_groups // max(part.metadata.num_rows, 1), 1)
+            groups = list(range(part.num_row_groups))
+            starts = range(0, max(len(groups), 1), each)
+            pieces += [(source, Path(part.path), groups[start : start + each]) for start in starts]
+    if not pieces:
         raise ValueError(f"the folder {source} holds no Parquet files")
-    return files
+    return pieces
 
 
-def _parquet(source: Path) -> Iterator[pd.DataFrame]:
+def read_piece(source: Path, path: Path, groups: list[int]) -> Iterator[pd.DataFrame]:
     import pyarrow.parquet
 
-    for path in parquet_files(source):
-        with (
-            _explained(path, "Parquet", pa.ArrowException),
-            pyarrow.parquet.ParquetFile(path) as file,
-        ):
-            empty = [pa.RecordBatch.from_pylist([], file.schema_arrow)]
-            # Folders named key=value stand for a column that their files leave out.
-            folders = (part.partition("=") for part in path.relative_to(source).parts[:-1])
-            keys = {key: value for key, found, value in folders if found}
-            for batch in file.iter_batches(BATCH_ROWS) if file.metadata.num_rows else empty:
-                frame = batch.to_pandas(types_mapper=_exact_type, ignore_metadata=True)
-                yield frame.drop(columns="__index_level_0__", errors="ignore").assign(**keys)
+    # Folders named key=value stand for a column that their files leave out.
+    folders = (part.partition("=") for part in path.relative_to(source).parts[:-1])
+    keys = {key: unquote(value) for key, found, value in folders if found}
+    with _explained(path, "Parquet", pa.ArrowException), pyarrow.parquet.ParquetFile(path) as file:
+        empty = [pa.RecordBatch.from_pylist([], file.schema_arrow)]
+        for batch in file.iter_batches(BATCH_ROWS, groups) if file.metadata.num_rows else empty:
+            frame = batch.to_pandas(types_mapper=_exact_type, ignore_metadata=True)
+            yield frame.drop(columns="__index_level_0__", errors="ignore").assign(**keys)
 
 
 def _exact_type(kind: pa.DataType) -> Any:

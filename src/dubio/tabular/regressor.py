@@ -1,5 +1,6 @@
 """Numbers from a table, with intervals."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,14 +61,14 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
         return self._answer(X, lambda predictive: predictive.mean)
 
     def predict_interval(
-        self, X: Any, level: float = 0.9, *, side: Side = "both"
+        self, X: Any, level: float = 0.9, *, side: Side = "both", by: Any = None
     ) -> NDArray[np.float64]:
         """Conformal intervals, `[N, 2]` or `[N, D, 2]`.
 
         With `side` "lower" or "upper", that bound alone holds at `level` and the other end is open.
+        With `by`, as given to `calibrate`, coverage holds within each group.
         """
-        conformal = self._fitted().conformal
-        return self._answer(X, lambda predictive: conformal.interval(predictive, level, side))
+        return self._regions(X, by, partial(self._fitted().conformal.interval, level=level, side=side))
 
     @property
     def targets_(self) -> dict[str, str]:

@@ -86,7 +86,10 @@ class Scaling:
             numbers.append((passed.clamp(0, 1).mean(1) - 0.5) * 12**0.5)
         if self.edges is None:
             return numbers, flags, []
-        code = torch.bucketize(values.contiguous(), self.edges).to(values)
+        if torch.compiler.is_exporting():
+            code = (values[:, None] > self.edges).to(values).sum(1)
+        else:
+            code = torch.bucketize(values.contiguous(), self.edges).to(values)
         return numbers, flags, [code.where(~values.isnan(), values)]
 
 

@@ -1,10 +1,11 @@
 """The default method: deep ensembles, with the recipe chosen by held-out likelihood.
 
 A flexible recipe always runs. If it overfits early, a gentle one follows. If nearby rows foretell
-its errors, one that is shown their outcomes follows. Those that score about as well as the best
-are pooled.
+its errors, or the table is a small one of classes, one that is shown their outcomes follows. Those
+that score about as well as the best are pooled.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from dubio.tabular.problem import Head, Problem, Trained
 _EARLY_PEAK = 0.35
 _WORTH_A_LOOK = 0.2
 _ABOUT_AS_GOOD = 0.02
+_MAX_LOCAL_LABELS = 6000
 
 
 @storable
@@ -40,7 +42,8 @@ class Ensemble:
 
 def flexible_recipe(problem: Problem) -> Recipe:
     rows, head = len(problem), problem.head
-    width = 64 if rows < 20_000 else 96
+    hurried = (problem.time_left() or math.inf) < rows**0.5 / 10
+    width = 64 if rows < 20_000 or hurried else 96
     return Recipe(
         width=min(max(width, 6 * head.size), 192),
         waves=min(6, 256 // max(problem.layout.n_numbers, 1)),
@@ -63,7 +66,7 @@ def gentle_recipe(problem: Problem, flexible: Recipe, peak: float) -> Recipe:
 
 def candidates(problem: Problem, recipe: Recipe) -> list[CrossFit]:
     first = cross_fit(problem, recipe)
-    if first.peak > _EARLY_PEAK:
+    if first.peak > _EARLY_PEAK or not problem.has_time_for(first.seconds / 2):
         return [first]
     return [first, cross_fit(problem, gentle_recipe(problem, recipe, first.peak))]
 
@@ -75,13 +78,17 @@ def best_single(problem: Problem, **changes: Any) -> CrossFit:
 
 
 def train(problem: Problem) -> Trained:
-    recipe = flexible_recipe(problem)
+    recipe, margin = flexible_recipe(problem), _ABOUT_AS_GOOD
     fits = candidates(problem, recipe)
-    local = _neighbours_if_of_use(problem, min(fits, key=lambda fit: fit.loss))
+    best = min(fits, key=lambda fit: fit.loss)
+    if problem.head.classifies:
+        # Few labels rank recipes poorly, so more of them are pooled.
+        recipe, margin = best.recipe, margin + 0.7 / len(best.rows) ** 0.5
+    local = _neighbours_if_of_use(problem, best) if problem.has_time_for(best.seconds) else None
     if local is not None:
         fits.append(cross_fit(problem, recipe, extra=local[1]))
     least = min(fit.loss for fit in fits)
-    fits = [fit for fit in fits if fit.loss <= least + _ABOUT_AS_GOOD]
+    fits = [fit for fit in fits if fit.loss <= least + margin]
     networks = [fit.network for fit in fits]
     neighbourhood = local[0] if local is not None and networks[-1].shape.n_extra else None
     held_out = as_if_whole(problem.head, torch.cat([fit.outputs for fit in fits]), networks)
@@ -103,9 +110,13 @@ def as_if_whole(head: Head, outputs: Tensor, networks: list[FrozenNetwork]) -> P
 
 
 def _neighbours_if_of_use(problem: Problem, fit: CrossFit) -> tuple[Neighbourhood, Tensor] | None:
-    predictive = problem.head.likelihood().predictive(fit.outputs)
-    if isinstance(predictive, ClassPredictive) or (survey := Survey.of(problem)) is None:
+    head = problem.head
+    if head.classifies and len(problem) * head.size > _MAX_LOCAL_LABELS:
         return None
-    fitted = predictive.members.mean(0).reshape(len(fit.rows), -1)
+    if (survey := Survey.of(problem)) is None:
+        return None
+    if head.classifies:
+        return survey.finish()
+    fitted = head.likelihood().predictive(fit.outputs).members.mean(0).reshape(len(fit.rows), -1)
     explained = survey.explained(fit.rows, problem.values()[fit.rows] - fitted)
     return survey.finish() if explained > _WORTH_A_LOOK else None

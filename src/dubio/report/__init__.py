@@ -1,0 +1,1 @@
+"""One HTML page that says whether a model can be trusted on a table."""
