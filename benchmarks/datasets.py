@@ -82,11 +82,15 @@ def wavy(seed=0):
     rng = np.random.default_rng(seed)
     x = rng.uniform(-20, 60, 150)
     mean, std = 0.125 * x * (1 + np.sin(x)) + 5, 3 * (0.25 + ((x + 20) / 80) ** 2)
-    return tuple(torch.tensor(v, dtype=torch.float32) for v in (x[:, None], rng.normal(mean, std), mean))
+    return tuple(
+        torch.tensor(v, dtype=torch.float32) for v in (x[:, None], rng.normal(mean, std), mean)
+    )
 
 
 def standardised(split):
     """x, y, test x and test y, as float64 tensors on the training rows' scale."""
     pairs = [(split.X.to_numpy(float), split.X_test.to_numpy(float)), (split.y, split.y_test)]
-    (x, x_test), (y, y_test) = ([torch.tensor((v - a.mean(0)) / (a.std(0) + 1e-12)) for v in (a, b)] for a, b in pairs)
+    (x, x_test), (y, y_test) = (
+        [torch.tensor((v - a.mean(0)) / (a.std(0) + 1e-12)) for v in (a, b)] for a, b in pairs
+    )
     return x, y, x_test, y_test

@@ -17,7 +17,11 @@ def plausibility(options):
     found, seconds = timed(dubio.PlausibilityClassifier().fit(X[:500], y).plausibility, X[500:])
     design = np.c_[X, np.ones(len(X))]
     signed = design[:500] * (2 * y[:, None] - 1)
-    best = minimize(lambda w: -log_expit(signed @ w).sum(), np.zeros(21), jac=lambda w: -expit(-signed @ w) @ signed)
+    best = minimize(
+        lambda w: -log_expit(signed @ w).sum(),
+        np.zeros(21),
+        jac=lambda w: -expit(-signed @ w) @ signed,
+    )
 
     def support(x):
         def slack(w):
@@ -31,9 +35,20 @@ def plausibility(options):
         w = minimize(lambda w: -x @ w, start, jac=lambda w: -x, constraints=limit, method="SLSQP").x
         return max(np.tanh(x @ w / 2), 0)
 
-    peer, peer_seconds = timed(lambda: np.array([[support(-x), support(x)] for x in design[500:600]]))
+    peer, peer_seconds = timed(
+        lambda: np.array([[support(-x), support(x)] for x in design[500:600]])
+    )
     gaps = abs(peer - found.support[:100])
-    report({"10,000 rows": {"s": seconds, "SciPy s": 100 * peer_seconds, "median gap": np.median(gaps), "largest": gaps.max()}})
+    report(
+        {
+            "10,000 rows": {
+                "s": seconds,
+                "SciPy s": 100 * peer_seconds,
+                "median gap": np.median(gaps),
+                "largest": gaps.max(),
+            }
+        }
+    )
 
 
 def abstention(options):
@@ -41,9 +56,17 @@ def abstention(options):
     doubt, luck = np.random.default_rng(0).random((2, 1000, 2000))
     rows = {}
     for power, risk in [(1, 0.1), (1, 0.2), (3, 0.02), (3, 0.05), (1, 0.05)]:
-        found = np.array([decisions.abstention_threshold(d, u < d**power / 2, risk) for d, u in zip(doubt, luck, strict=True)])
+        found = np.array(
+            [
+                decisions.abstention_threshold(d, u < d**power / 2, risk)
+                for d, u in zip(doubt, luck, strict=True)
+            ]
+        )
         best = (2 * (power + 1) * risk) ** (1 / power)
-        rows[f"p {power}, risk {risk}"] = {"violated": np.mean(found > best), "accepted / best": found.clip(0, 1).mean() / best}
+        rows[f"p {power}, risk {risk}"] = {
+            "violated": np.mean(found > best),
+            "accepted / best": found.clip(0, 1).mean() / best,
+        }
     report(rows)
 
 

@@ -9,7 +9,14 @@ import dubio
 from dubio.likelihoods import Normal
 from dubio.nn import DenseVariational
 
-PUBLISHED = {"boston": 2.40, "concrete": 2.93, "energy": 1.21, "kin8nm": -1.14, "power": 2.80, "yacht": 1.25}
+PUBLISHED = {
+    "boston": 2.40,
+    "concrete": 2.93,
+    "energy": 1.21,
+    "kin8nm": -1.14,
+    "power": 2.80,
+    "yacht": 1.25,
+}
 
 
 def lines(options):
@@ -38,7 +45,9 @@ def drawn(options):
         rows[name] = {"published": PUBLISHED[name]}
         for method in ("dropout", "variational"):
             fitted = ((dubio.Regressor(method).fit(s.X, s.y), s) for s in splits)
-            rows[name][method] = np.mean([dubio.metrics.nll(s.y_test, m.predict_dist(s.X_test)) for m, s in fitted])
+            rows[name][method] = np.mean(
+                [dubio.metrics.nll(s.y_test, m.predict_dist(s.X_test)) for m, s in fitted]
+            )
     report(rows)
 
 

@@ -21,7 +21,13 @@ FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnis
 @cache
 def fashion(part, size):
     def read(kind, skip):
-        return torch.tensor(np.frombuffer(gzip.decompress(next(FASHION.glob(f"{part}-{kind}*")).read_bytes()), np.uint8, offset=skip))
+        return torch.tensor(
+            np.frombuffer(
+                gzip.decompress(next(FASHION.glob(f"{part}-{kind}*")).read_bytes()),
+                np.uint8,
+                offset=skip,
+            )
+        )
 
     return read("images", 16).view(-1, 1, 28, 28)[:size] / 255, read("labels", 8)[:size].long()
 
@@ -33,12 +39,24 @@ def loader(size):
 @cache
 def trained(seed, size=20_000, epochs=3, sam=False):
     torch.manual_seed(seed)
-    blocks = [part for a, b in [(1, 16), (16, 32)] for part in (nn.Conv2d(a, b, 3), nn.MaxPool2d(2), nn.ReLU())]
-    network = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(800, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, 10))
+    blocks = [
+        part
+        for a, b in [(1, 16), (16, 32)]
+        for part in (nn.Conv2d(a, b, 3), nn.MaxPool2d(2), nn.ReLU())
+    ]
+    network = nn.Sequential(
+        *blocks, nn.Flatten(), nn.Linear(800, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, 10)
+    )
     network.to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(network.parameters(), 0.005)
     optimizer = dubio.SAM(optimizer) if sam else optimizer
-    dubio.fit(dubio.Model(network, Categorical()), *fashion("train", size), epochs=epochs, optimizer=optimizer, seed=seed)
+    dubio.fit(
+        dubio.Model(network, Categorical()),
+        *fashion("train", size),
+        epochs=epochs,
+        optimizer=optimizer,
+        seed=seed,
+    )
     return network.eval()
 
 
@@ -48,7 +66,10 @@ def detection(options):
     digits = np.loadtxt(options.data / "images" / "mnist_5k.csv.gz", delimiter=",")[::5, :-1]
     for seed in range(3):
         network = trained(seed)
-        laplace, dropout = dubio.laplace(network, Categorical(), data), dubio.mc_dropout(network, Categorical())
+        laplace, dropout = (
+            dubio.laplace(network, Categorical(), data),
+            dubio.mc_dropout(network, Categorical()),
+        )
         strange = {
             "digits": torch.tensor(digits).float().view(-1, 1, 28, 28) / 255,
             "noise 0.2": (x + 0.2 * torch.randn_like(x)).clamp(0, 1),
@@ -65,21 +86,36 @@ def detection(options):
             "Energy": dubio.Energy(network).score,
             "Laplace": lambda x, model=laplace: model.predict(x).epistemic,
             "dropout": lambda x, model=dropout: model.predict(x).epistemic,
-            "sharpness": lambda x, network=network: dubio.sharpness(dubio.Model(network, Categorical()), x[:300]),
+            "sharpness": lambda x, network=network: dubio.sharpness(
+                dubio.Model(network, Categorical()), x[:300]
+            ),
         }
         usual = {name: score(x) for name, score in scorers.items()}
-        runs.append({n: {k: metrics.auroc(usual[n], score(v)) for k, v in strange.items()} for n, score in scorers.items()})
+        runs.append(
+            {
+                n: {k: metrics.auroc(usual[n], score(v)) for k, v in strange.items()}
+                for n, score in scorers.items()
+            }
+        )
     report({name: mean_of([own[name] for own in runs]) for name in scorers})
 
 
 def likelihood(options):
     (x, y), rows = fashion("t10k", 10_000), {}
-    for name, settings in {"20,000 images": (), "overfitted": (1000, 60), "SAM": (20_000, 3, True)}.items():
+    for name, settings in {
+        "20,000 images": (),
+        "overfitted": (1000, 60),
+        "SAM": (20_000, 3, True),
+    }.items():
         network = trained(0, *settings)
         plain = dubio.Model(network, Categorical()).predict(x)
         laplace = dubio.laplace(network, Categorical(), loader(settings[0] if settings else 20_000))
         accuracy = float((plain.probs.argmax(1) == y).float().mean())
-        rows[name] = {"accuracy": accuracy, "nll": metrics.nll(y, plain), "Laplace": metrics.nll(y, laplace.predict(x))}
+        rows[name] = {
+            "accuracy": accuracy,
+            "nll": metrics.nll(y, plain),
+            "Laplace": metrics.nll(y, laplace.predict(x)),
+        }
     report(rows)
 
 
@@ -97,14 +133,21 @@ def speed(options):
         seconds = {"forward pass": fastest(lambda: [network(x) for x, _ in data])}
     seconds["Mahalanobis"] = fastest(lambda: dubio.Mahalanobis(network).fit(data))
     for structure in ("kron", "full"):
-        seconds[structure] = fastest(lambda s=structure: dubio.laplace(network, Categorical(), data, structure=s))
+        seconds[structure] = fastest(
+            lambda s=structure: dubio.laplace(network, Categorical(), data, structure=s)
+        )
         seconds[f"laplace-torch {structure}"] = timed(peer, structure)[1]
     x = fashion("t10k", 2000)[0]
-    for name, dropped in {"head": network, "input": nn.Sequential(nn.Dropout(0.1), network)}.items():
+    for name, dropped in {
+        "head": network,
+        "input": nn.Sequential(nn.Dropout(0.1), network),
+    }.items():
         model = dubio.mc_dropout(dropped, Categorical())
         seconds[f"30 draws, {name}"] = timed(model.predict, x)[1]
         with torch.no_grad():
-            seconds[f"30 passes, {name}"] = timed(lambda d=dropped: [d.train()(rows) for _ in range(30) for rows in x.split(256)])[1]
+            seconds[f"30 passes, {name}"] = timed(
+                lambda d=dropped: [d.train()(rows) for _ in range(30) for rows in x.split(256)]
+            )[1]
     report({name: {"s": value} for name, value in seconds.items()})
 
 

@@ -33,7 +33,13 @@ def wavy(options):
         x, y, mean = datasets.wavy(seed)
         layer, seconds = timed(fit_layer, x, y)
         estimator = dubio.Regressor("gp").fit(x, y)
-        scores.append({"gp": rmse(estimator.predict(x), mean), "layer": rmse(layer.predict(x).mean, mean), "layer s": seconds})
+        scores.append(
+            {
+                "gp": rmse(estimator.predict(x), mean),
+                "layer": rmse(layer.predict(x).mean, mean),
+                "layer s": seconds,
+            }
+        )
     report({"ten seeds": mean_of(scores), "last seed": scores[-1]})
     if options.tfp:
         peer = tensorflow_probability(options, "gp", x, y)
@@ -63,7 +69,9 @@ class Sparse(Parts, gpytorch.models.ApproximateGP):
 def gpytorch_exact(x, y):
     model = Exact(x, y, gpytorch.likelihoods.GaussianLikelihood()).build(x.shape[1]).double()
     evidence = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=100, tolerance_change=1e-5, line_search_fn="strong_wolfe")
+    optimizer = torch.optim.LBFGS(
+        model.parameters(), max_iter=100, tolerance_change=1e-5, line_search_fn="strong_wolfe"
+    )
 
     def closure():
         optimizer.zero_grad()
@@ -99,13 +107,28 @@ def classes(options):
     x, _, x_test, _ = datasets.standardised(split)
     for name, scales in {"one scale": 1.0, "a scale each": np.ones(x.shape[1])}.items():
         arguments = x, split.y, kernels.RBF(scales * 5, 1.0)
-        ours, seconds = timed(dubio.gaussian_process_classifier, *arguments, inference="laplace", link="logit")
-        peer, peer_seconds = timed(reference.GaussianProcessClassifier(1.0 * RBF(scales * 5)).fit, x.numpy(), split.y)
-        rows[name] = {"evidence": float(ours.network.log_evidence), "s": seconds, "sklearn": peer.log_marginal_likelihood(), "sklearn s": peer_seconds}
+        ours, seconds = timed(
+            dubio.gaussian_process_classifier, *arguments, inference="laplace", link="logit"
+        )
+        peer, peer_seconds = timed(
+            reference.GaussianProcessClassifier(1.0 * RBF(scales * 5)).fit, x.numpy(), split.y
+        )
+        rows[name] = {
+            "evidence": float(ours.network.log_evidence),
+            "s": seconds,
+            "sklearn": peer.log_marginal_likelihood(),
+            "sklearn s": peer_seconds,
+        }
     report(rows)
-    ep, mcmc = (dubio.gaussian_process_classifier(x, split.y, kernels.RBF(5.0), inference=i).predict(x_test) for i in ("ep", "mcmc"))
+    ep, mcmc = (
+        dubio.gaussian_process_classifier(x, split.y, kernels.RBF(5.0), inference=i).predict(x_test)
+        for i in ("ep", "mcmc")
+    )
     gaps = (ep.probs - mcmc.probs).abs()
-    print(f"EP against MCMC: mean gap {gaps.mean():.4f}, largest {gaps.max():.4f}; log loss", [round(metrics.nll(split.y_test, p), 4) for p in (ep, mcmc)])
+    print(
+        f"EP against MCMC: mean gap {gaps.mean():.4f}, largest {gaps.max():.4f}; log loss",
+        [round(metrics.nll(split.y_test, p), 4) for p in (ep, mcmc)],
+    )
 
 
 def sparse(options):
@@ -114,9 +137,15 @@ def sparse(options):
     (x, y, x_test, y_test), units, rows = datasets.standardised(split), np.log(split.y.std()), {}
     for size in (len(x) // 4, len(x) // 2, len(x)):
         model, seconds = timed(dubio.gaussian_process, x[:size], y[:size], inducing=1024)
-        rows[f"{size} rows"] = {"nll": metrics.nll(y_test, model.predict(x_test)) + units, "s": seconds}
+        rows[f"{size} rows"] = {
+            "nll": metrics.nll(y_test, model.predict(x_test)) + units,
+            "s": seconds,
+        }
     x, y, start = x.float(), y.float(), time.perf_counter()
-    peer, noise = Sparse(x[torch.randperm(len(x))[:512]]).build(9), gpytorch.likelihoods.GaussianLikelihood()
+    peer, noise = (
+        Sparse(x[torch.randperm(len(x))[:512]]).build(9),
+        gpytorch.likelihoods.GaussianLikelihood(),
+    )
     elbo = gpytorch.mlls.VariationalELBO(noise, peer, len(x))
     optimizer = torch.optim.Adam(elbo.parameters(), 0.03)
     for _ in range(10):

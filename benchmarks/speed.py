@@ -26,7 +26,9 @@ from dubio.likelihoods import Normal
 def command(*arguments):
     """Seconds and peak gigabytes of one run of the command line."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "dubio", *map(str, arguments)], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "dubio", *map(str, arguments)], stdout=subprocess.DEVNULL
+    )
     _, process.returncode, usage = os.wait4(process.pid, 0)
     assert process.returncode == 0
     return {"s": time.perf_counter() - start, "GB": usage.ru_maxrss / 1e6}
@@ -41,7 +43,9 @@ def stacked(options):
     x, y = torch.randn(6400, 8, device=options.device), torch.randn(6400, device=options.device)
 
     def network():
-        return nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
+        return nn.Sequential(
+            nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)
+        )
 
     def train(models):
         for model in models:
@@ -49,9 +53,20 @@ def stacked(options):
 
     rows = {}
     for size in (10, 16):
-        together = fastest(lambda size=size: train([dubio.ensemble(network, Normal("predicted"), members=size)]))
-        in_turn = fastest(lambda size=size: train([dubio.Model(network(), Normal("predicted")) for _ in range(size)]), 2)
-        rows[f"{size} members"] = {"stacked s": together, "loop s": in_turn, "ratio": in_turn / together}
+        together = fastest(
+            lambda size=size: train([dubio.ensemble(network, Normal("predicted"), members=size)])
+        )
+        in_turn = fastest(
+            lambda size=size: train(
+                [dubio.Model(network(), Normal("predicted")) for _ in range(size)]
+            ),
+            2,
+        )
+        rows[f"{size} members"] = {
+            "stacked s": together,
+            "loop s": in_turn,
+            "ratio": in_turn / together,
+        }
     report(rows | {"dubio --help": {"stacked s": min(command("--help")["s"] for _ in range(3))}})
 
 
@@ -62,7 +77,10 @@ def million(options):
         del X, y
         report({"fit": command("fit", data, "-t", "y", "-o", Path(folder, "model"))})
         X, y = friedman(5000, 20, seed=1)
-        print("CRPS, where 0.564 is the best possible:", metrics.crps(y, dubio.load(Path(folder, "model")).predict_dist(X)))
+        print(
+            "CRPS, where 0.564 is the best possible:",
+            metrics.crps(y, dubio.load(Path(folder, "model")).predict_dist(X)),
+        )
 
 
 def scoring(options):
@@ -74,14 +92,22 @@ def scoring(options):
         dubio.export_onnx(model, Path(folder, "model.onnx"))
         session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
     calls = {
-        "members' forward pass": lambda n: [network(encoded[:n]) for network in fitted.core.networks],
+        "members' forward pass": lambda n: [
+            network(encoded[:n]) for network in fitted.core.networks
+        ],
         "predict": lambda n: model.predict(X[:n]),
         "predict_interval": lambda n: model.predict_interval(X[:n]),
         "predict_frame": lambda n: model.predict_frame(X[:n]),
-        "ONNX": lambda n: [session.run(None, {"input": part}) for part in np.array_split(X[:n].to_numpy(), n // 256 + 1)],
+        "ONNX": lambda n: [
+            session.run(None, {"input": part})
+            for part in np.array_split(X[:n].to_numpy(), n // 256 + 1)
+        ],
     }
     for name, call in calls.items():
-        rows[name] = {"one row, ms": 1000 * fastest(lambda call=call: call(1), 100), "100,000 rows, s": fastest(lambda call=call: call(100_000), 2)}
+        rows[name] = {
+            "one row, ms": 1000 * fastest(lambda call=call: call(1), 100),
+            "100,000 rows, s": fastest(lambda call=call: call(100_000), 2),
+        }
     report(rows)
 
 
@@ -91,9 +117,13 @@ def streaming(options):
         dubio.Regressor().fit(*friedman(1000, 10)).save(folder / "model")
         (folder / "rows").mkdir()
         for part in range(10):
-            friedman(1_000_000, 10)[0].astype("float32").to_parquet(folder / "rows" / f"{part}.parquet", row_group_size=100_000)
+            friedman(1_000_000, 10)[0].astype("float32").to_parquet(
+                folder / "rows" / f"{part}.parquet", row_group_size=100_000
+            )
             if part in (0, 9):
-                rows[f"{part + 1} million"] = command("predict", folder / "model", folder / "rows", "-o", folder / "out.parquet")
+                rows[f"{part + 1} million"] = command(
+                    "predict", folder / "model", folder / "rows", "-o", folder / "out.parquet"
+                )
     report(rows)
 
 
@@ -102,15 +132,36 @@ def shapes(options):
     rows = {}
     for columns in (10, 500):
         X, y = friedman(5000, columns)
-        (ours, seconds), (peer, peer_seconds) = (timed(fit, X[:3000], y[:3000]) for fit in (dubio.Regressor().fit, peers.catboost_regressor))
-        scores = metrics.crps(y[3000:], ours.predict_dist(X[3000:])), peers.normal_crps(y[3000:], *peers.catboost_normal(peer, X[3000:]))
-        rows[f"{columns} columns"] = dict(zip(["score", "catboost", "s", "catboost s"], [*scores, seconds, peer_seconds], strict=True))
+        (ours, seconds), (peer, peer_seconds) = (
+            timed(fit, X[:3000], y[:3000])
+            for fit in (dubio.Regressor().fit, peers.catboost_regressor)
+        )
+        scores = (
+            metrics.crps(y[3000:], ours.predict_dist(X[3000:])),
+            peers.normal_crps(y[3000:], *peers.catboost_normal(peer, X[3000:])),
+        )
+        rows[f"{columns} columns"] = dict(
+            zip(
+                ["score", "catboost", "s", "catboost s"],
+                [*scores, seconds, peer_seconds],
+                strict=True,
+            )
+        )
     for classes in (2, 100):
         X, y = make_classification(5000, 20, n_informative=12, n_classes=classes, random_state=0)
         X = pd.DataFrame(X).add_prefix("x")
-        (ours, seconds), (peer, peer_seconds) = (timed(fit, X[:3000], y[:3000]) for fit in (dubio.Classifier().fit, peers.catboost_classifier))
+        (ours, seconds), (peer, peer_seconds) = (
+            timed(fit, X[:3000], y[:3000])
+            for fit in (dubio.Classifier().fit, peers.catboost_classifier)
+        )
         scores = (log_loss(y[3000:], model.predict_proba(X[3000:])) for model in (ours, peer))
-        rows[f"{classes} classes"] = dict(zip(["score", "catboost", "s", "catboost s"], [*scores, seconds, peer_seconds], strict=True))
+        rows[f"{classes} classes"] = dict(
+            zip(
+                ["score", "catboost", "s", "catboost s"],
+                [*scores, seconds, peer_seconds],
+                strict=True,
+            )
+        )
     report(rows)
 
 
@@ -122,7 +173,11 @@ def limited(options):
         peer, limit = timed(peers.catboost_regressor, split.X, split.y)
         model, seconds = timed(dubio.Regressor(time_limit=limit).fit, split.X, split.y)
         theirs = peers.normal_crps(split.y_test, *peers.catboost_normal(peer, split.X_test))
-        rows[name] = {"ratio": metrics.crps(split.y_test, model.predict_dist(split.X_test)) / theirs, "s": seconds, "catboost s": limit}
+        rows[name] = {
+            "ratio": metrics.crps(split.y_test, model.predict_dist(split.X_test)) / theirs,
+            "s": seconds,
+            "catboost s": limit,
+        }
     print("CRPS over CatBoost's:", geometric_mean(report(rows)["ratio"]))
 
 

@@ -1,4 +1,4 @@
-"""Is the split right? Generated problems with known noise, and real tables with a region cut out."""
+"""Is the split right? Problems with known noise, and real tables with a region cut out."""
 
 import datasets
 import numpy as np
@@ -25,8 +25,12 @@ def noise(X):
 def fitted(method, X, y, seed):
     """A function from rows to their mean, aleatoric std and epistemic std."""
     if method == "catboost":
-        model = peers.catboost_regressor(pd.DataFrame(X), y, posterior_sampling=True, random_seed=seed)
-        return lambda X: (lambda p: (p[:, 0], p[:, 2] ** 0.5, p[:, 1] ** 0.5))(model.virtual_ensembles_predict(X, "TotalUncertainty"))
+        model = peers.catboost_regressor(
+            pd.DataFrame(X), y, posterior_sampling=True, random_seed=seed
+        )
+        return lambda X: (lambda p: (p[:, 0], p[:, 2] ** 0.5, p[:, 1] ** 0.5))(
+            model.virtual_ensembles_predict(X, "TotalUncertainty")
+        )
     model = dubio.Regressor(method, random_state=seed).fit(X, y)
     return lambda X: (lambda p: (p.mean, p.aleatoric_std, p.epistemic_std))(model.predict_dist(X))
 
@@ -43,7 +47,13 @@ def trial(method, seed):
         return fitted(method, X, rng.normal(truth(X), scale * noise(X)), seed)
 
     X, among = rows(1000), rows(1000, 0.8)
-    many, noisier, few, more, cut = fit(5000)(X), fit(5000, 2)(X), fit(100)(X), fit(1600)(X), fit(1000, gap=0.8)
+    many, noisier, few, more, cut = (
+        fit(5000)(X),
+        fit(5000, 2)(X),
+        fit(100)(X),
+        fit(1600)(X),
+        fit(1000, gap=0.8),
+    )
     in_gap = np.c_[rng.uniform(-0.4, 0.4, 1000), X[:, 1]]
     beyond = np.c_[rng.choice([-1, 1], 1000) * rng.uniform(3.5, 5, 1000), X[:, 1]]
     mean, _, usual = cut(among)
@@ -61,7 +71,12 @@ def trial(method, seed):
 def generated(options):
     """Five seeds for the default method, and one for the others."""
     methods = chosen([*METHODS, "catboost"], options)
-    report({m: mean_of([trial(m, seed) for seed in range(5 if m == "ensemble" else 1)]) for m in methods})
+    report(
+        {
+            m: mean_of([trial(m, seed) for seed in range(5 if m == "ensemble" else 1)])
+            for m in methods
+        }
+    )
 
 
 def conformalised(fit, normal, X, y, X_test):
@@ -81,7 +96,10 @@ def withheld(options):
         top = (split.X[CUTS[name]] > split.X[CUTS[name]].quantile(0.8)).to_numpy()
         data, y = (split.X[~top][:2000], split.y[~top][:2000], split.X[top]), split.y[top]
         found = {
-            "dubio": [dubio.Regressor(random_state=s).fit(*data[:2]).predict_interval(data[2]) for s in range(5)],
+            "dubio": [
+                dubio.Regressor(random_state=s).fit(*data[:2]).predict_interval(data[2])
+                for s in range(5)
+            ],
             "catboost": [conformalised(peers.catboost_regressor, peers.catboost_normal, *data)],
             "ngboost": [conformalised(peers.ngboost_regressor, peers.ngboost_normal, *data)],
         }
@@ -99,7 +117,11 @@ def added_noise(options):
     X, rng = split.X.to_numpy(), np.random.default_rng(0)
     for method in chosen([*METHODS, "catboost"], options):
         found = fitted(method, X, rng.normal(split.y, 3), 0)(split.X_test.to_numpy())
-        rows[method] = {"aleatoric std, truly 3": found[1].mean(), "epistemic std": found[2].mean(), "error": np.std(found[0] - split.y_test)}
+        rows[method] = {
+            "aleatoric std, truly 3": found[1].mean(),
+            "epistemic std": found[2].mean(),
+            "error": np.std(found[0] - split.y_test),
+        }
     report(rows)
 
 

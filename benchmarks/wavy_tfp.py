@@ -23,7 +23,9 @@ x, y = np.array(job["x"], np.float32), np.array(job["y"], np.float32)[:, None]
 def normal(predicted):
     if not predicted:
         return layers.DistributionLambda(lambda t: tfd.Normal(t, 1.0))
-    return layers.DistributionLambda(lambda t: tfd.Normal(t[..., :1], 1e-5 + tf.nn.softplus(t[..., 1:] / 20)))
+    return layers.DistributionLambda(
+        lambda t: tfd.Normal(t[..., :1], 1e-5 + tf.nn.softplus(t[..., 1:] / 20))
+    )
 
 
 def weights(spread):
@@ -31,7 +33,9 @@ def weights(spread):
         n = kernel_size + bias_size
 
         def distribution(t):
-            return tfd.Independent(tfd.Normal(t[:n], tf.nn.softplus(t[n:] - 2) if spread else 10.0), 1)
+            return tfd.Independent(
+                tfd.Normal(t[:n], tf.nn.softplus(t[n:] - 2) if spread else 10.0), 1
+            )
 
         values = layers.VariableLayer(2 * n, dtype=dtype, trainable=spread)
         return keras.Sequential([values, layers.DistributionLambda(distribution)])
@@ -42,7 +46,9 @@ def weights(spread):
 def line(outputs, uncertain):
     first = keras.layers.Dense(outputs)
     if uncertain:
-        first = layers.DenseVariational(outputs, weights(True), weights(False), kl_weight=1 / len(x))
+        first = layers.DenseVariational(
+            outputs, weights(True), weights(False), kl_weight=1 / len(x)
+        )
     model = keras.Sequential([first, normal(outputs == 2)])
     model.compile(keras.optimizers.Adam(0.01), lambda y, made: -made.log_prob(y))
     start = time.perf_counter()
@@ -71,14 +77,29 @@ class Kernel(keras.layers.Layer):
 def process():
     keras.backend.set_floatx("float64")
     points = keras.initializers.Constant(np.linspace(-20, 60, 40)[None, :, None])
-    layer = layers.VariationalGaussianProcess(40, Kernel(), [1], inducing_index_points_initializer=points,
-        unconstrained_observation_noise_variance_initializer=keras.initializers.Constant(0.5))
+    layer = layers.VariationalGaussianProcess(
+        40,
+        Kernel(),
+        [1],
+        inducing_index_points_initializer=points,
+        unconstrained_observation_noise_variance_initializer=keras.initializers.Constant(0.5),
+    )
     model = keras.Sequential([keras.layers.InputLayer([1]), layer])
-    model.compile(keras.optimizers.Adam(0.01), lambda y, made: made.variational_loss(y, kl_weight=np.float64(32 / len(x))))
+    model.compile(
+        keras.optimizers.Adam(0.01),
+        lambda y, made: made.variational_loss(y, kl_weight=np.float64(32 / len(x))),
+    )
     start = time.perf_counter()
     model.fit(x.astype(float), y[:, 0].astype(float), epochs=1000, batch_size=32, verbose=0)
-    return {"s": time.perf_counter() - start, "mean": model(x.astype(float)).mean().numpy().ravel().tolist()}
+    return {
+        "s": time.perf_counter() - start,
+        "mean": model(x.astype(float)).mean().numpy().ravel().tolist(),
+    }
 
 
 keras.utils.set_random_seed(0)
-print(json.dumps(process() if job["case"] == "gp" else [line(o, u) for u in (False, True) for o in (1, 2)]))
+print(
+    json.dumps(
+        process() if job["case"] == "gp" else [line(o, u) for u in (False, True) for o in (1, 2)]
+    )
+)

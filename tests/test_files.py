@@ -18,7 +18,10 @@ from dubio.tabular import reading
 from dubio.tabular.encoder import Encoder
 
 CLEAN = "town,price,sold,code\nZürich,1234.5,2020-03-25,007\nBern,-2,2020-04-01,010\nChur,,,011\n"
-EUROPEAN = "town;price;sold;code\nZürich;1.234,50 €;25.03.2020;007\nBern;-2,00 €;01.04.2020;010\nChur;n/a;?;011\n"
+EUROPEAN = (
+    "town;price;sold;code\nZürich;1.234,50 €;25.03.2020;007\n"
+    "Bern;-2,00 €;01.04.2020;010\nChur;n/a;?;011\n"
+)
 VARIANTS = {
     "tabs.tsv": CLEAN.replace(",", "\t").encode(),
     "pipes.txt": CLEAN.replace(",", "|").encode(),
@@ -30,7 +33,9 @@ VARIANTS = {
     "padded.csv": f"Sales,,,\n{CLEAN}\n,,,\n".replace("\n", ",,\n").encode(),
     "blanks.csv": CLEAN.replace(",", " , ").encode(),
     "dollars.csv": CLEAN.replace("1234.5", '"$1,234.50"').replace("-2,", "($2),").encode(),
-    "short_years.csv": CLEAN.replace("2020-03-25", "3/25/20").replace("2020-04-01", "4/1/20").encode(),
+    "short_years.csv": CLEAN.replace("2020-03-25", "3/25/20")
+    .replace("2020-04-01", "4/1/20")
+    .encode(),
     "packed.csv.gz": gzip.compress(CLEAN.encode()),
 }
 
@@ -43,6 +48,14 @@ def test_files_as_people_save_them(name, tmp_path):
     assert table.price.tolist() == pytest.approx([1234.5, -2, np.nan], nan_ok=True)
     assert table.sold[:2].tolist() == [pd.Timestamp("2020-03-25"), pd.Timestamp("2020-04-01")]
     assert table.code.tolist() == ["007", "010", "011"]
+
+
+def test_decimal_commas_in_every_column(tmp_path):
+    (tmp_path / "data.csv").write_text("Report, 2020\na;b\n1,5;2,5\n3,5;4,25\n")
+    assert dubio.read_table(tmp_path / "data.csv").to_dict("list") == {
+        "a": [1.5, 3.5],
+        "b": [2.5, 4.25],
+    }
 
 
 @pytest.mark.parametrize(
@@ -80,7 +93,9 @@ def test_fit_predict_and_evaluate(command, tmp_path, monkeypatch):
     scores = json.loads(command("evaluate", "model", "data.csv", "--json"))
     assert scores["coverage"] == pytest.approx(dubio.metrics.coverage(price[3:], expected[3:]))
 
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"AREA,town,garden,sold,code\n,,,,\n")))
+    monkeypatch.setattr(
+        "sys.stdin", io.TextIOWrapper(io.BytesIO(b"AREA,town,garden,sold,code\n,,,,\n"))
+    )
     assert len(command("predict", "model", "-").splitlines()) == 2
     assert "would alter" in command("predict", "model", "data.csv", "-o", "./data.csv", fails=True)
     assert "between 0 and 1" in command("predict", "model", "data.csv", "--level", 90, fails=True)
@@ -122,7 +137,9 @@ def test_a_failure_midway_leaves_the_old_output(command, house_model, tmp_path, 
     house_model.save("model")
     houses(20)[0].assign(area=["80"] * 19 + ["big"]).to_csv("data.csv")
     (tmp_path / "out.csv").write_text("earlier")
-    assert "row 20 has 'big'" in command("predict", "model", "data.csv", "-o", "out.csv", fails=True)
+    assert "row 20 has 'big'" in command(
+        "predict", "model", "data.csv", "-o", "out.csv", fails=True
+    )
     assert (tmp_path / "out.csv").read_text() == "earlier"
     assert len(list(tmp_path.iterdir())) == 3
 
@@ -130,7 +147,9 @@ def test_a_failure_midway_leaves_the_old_output(command, house_model, tmp_path, 
 def test_compare_ranks_methods(command):
     table, price = houses(120)
     table.assign(price=price).to_csv("data.csv", index=False)
-    lines = command("compare", "data.csv", "-t", "price", "--folds", 2, "--method", "gp", "--method", "laplace").splitlines()
+    lines = command(
+        "compare", "data.csv", "-t", "price", "--folds", 2, "--method", "gp", "--method", "laplace"
+    ).splitlines()
     scores = [float(line.split()[1]) for line in lines[1:]]
     assert 5 < scores[0] <= scores[1] < 25
 
@@ -141,14 +160,25 @@ def test_help_imports_no_torch():
 
 
 @given(
-    st.lists(st.tuples(st.none() | st.floats(-1e9, 1e9).map(lambda v: round(v, 3)), st.sampled_from(["a b", "c", None])), min_size=1),
+    st.lists(
+        st.tuples(
+            st.none() | st.floats(-1e9, 1e9).map(lambda v: round(v, 3)),
+            st.sampled_from(["a b", "c", None]),
+        ),
+        min_size=1,
+    ),
     st.sampled_from([".", ","]),
 )
 def test_encoding_is_the_same_from_text_and_for_any_batch(rows, mark):
     frame = pd.DataFrame([(0.5, "c"), *rows], columns=["n", "c"])
-    typed = frame.assign(n=[None if pd.isna(v) else f" {v:.4f}".replace(".", mark) for v in frame.n], c=frame.c.str.upper())
+    typed = frame.assign(
+        n=[None if pd.isna(v) else f" {v:.4f}".replace(".", mark) for v in frame.n],
+        c=frame.c.str.upper(),
+    )
     encoder = Encoder.fit(frame, True, [], dubio.Dialect(), {})
     expected = encoder.encode(encoder.read(frame)).numpy()
     assert not np.isinf(expected).any()
     assert encoder.encode(encoder.read(typed)).numpy() == pytest.approx(expected, nan_ok=True)
-    assert encoder.encode(encoder.read(typed[-1:])).numpy() == pytest.approx(expected[-1:], nan_ok=True)
+    assert encoder.encode(encoder.read(typed[-1:])).numpy() == pytest.approx(
+        expected[-1:], nan_ok=True
+    )

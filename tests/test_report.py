@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -54,8 +55,19 @@ def test_names_stay_text(report, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if browser is None:
         pytest.skip("the rest needs Chromium")
-    options = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
-    arguments = [browser, *options, f"--user-data-dir={tmp_path}/profile", (tmp_path / "report.html").as_uri()]
+    options = [
+        "--headless",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--dump-dom",
+    ]
+    options += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    arguments = [
+        browser,
+        *options,
+        f"--user-data-dir={tmp_path}/profile",
+        (tmp_path / "report.html").as_uri(),
+    ]
     document = subprocess.run(arguments, capture_output=True, text=True, timeout=60).stdout
     assert "<th>&lt;script&gt;" in document
     assert "<script" not in document

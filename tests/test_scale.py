@@ -21,11 +21,24 @@ from dubio.nn import DenseVariational
 
 
 def test_two_processes_match_one(tmp_path):
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
-    done = subprocess.run([sys.executable, *launch, ranks.__file__, tmp_path], capture_output=True, text=True, timeout=180)
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    done = subprocess.run(
+        [sys.executable, *launch, ranks.__file__, tmp_path],
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     for rank in (0, 1):
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), ranks.results(), rtol=1e-6, atol=1e-8)
+        torch.testing.assert_close(
+            torch.load(tmp_path / f"{rank}.pt"), ranks.results(), rtol=1e-6, atol=1e-8
+        )
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -50,9 +63,19 @@ def test_dask_matches_local_when_a_worker_is_killed(command, house_model, tmp_pa
             return None
 
         threading.Thread(target=kill_once_output_has_begun, daemon=True).start()
-        command("predict", "model", "rows", "-o", "cluster.parquet", "--scheduler", cluster.scheduler_address)
+        command(
+            "predict",
+            "model",
+            "rows",
+            "-o",
+            "cluster.parquet",
+            "--scheduler",
+            cluster.scheduler_address,
+        )
         assert killed.is_set()
-    pd.testing.assert_frame_equal(pd.read_parquet("cluster.parquet"), pd.read_parquet("local.parquet"), rtol=1e-9)
+    pd.testing.assert_frame_equal(
+        pd.read_parquet("cluster.parquet"), pd.read_parquet("local.parquet"), rtol=1e-9
+    )
 
 
 @pytest.mark.parametrize("through_loader", [False, True])
@@ -70,7 +93,17 @@ def test_an_interrupted_fit_resumes_to_the_same_result(through_loader, tmp_path)
             return checks[-1]
 
         data = [DataLoader(TensorDataset(x, y), 16, shuffle=True)] if through_loader else [x, y]
-        history = dubio.fit(model, *data, steps=60, checks=6, batch_size=16, validation=score, averaging=0.5, seed=3, **options)
+        history = dubio.fit(
+            model,
+            *data,
+            steps=60,
+            checks=6,
+            batch_size=16,
+            validation=score,
+            averaging=0.5,
+            seed=3,
+            **options,
+        )
         return model.predict(x).mean.tolist(), history, len(checks)
 
     with pytest.raises(KeyboardInterrupt):
@@ -95,7 +128,9 @@ def test_a_stream_with_a_stated_row_count():
 
 def test_a_time_limit_shortens_the_schedule(monkeypatch):
     ticks = iter(range(10**6))
-    monkeypatch.setattr("dubio.training.run.time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
+    monkeypatch.setattr(
+        "dubio.training.run.time", type("Clock", (), {"monotonic": lambda: next(ticks)})
+    )
     x, model = torch.randn(50, 1), dubio.Model(nn.Linear(1, 1), Normal(1.0))
     assert dubio.fit(model, x, x, steps=10**6, time_limit=900).steps[-1] < 900
     assert (model.predict(x).mean - x[:, 0]).abs().max() < 0.01
@@ -113,8 +148,15 @@ def test_onnx_serves_a_mixed_table(command, house_model):
         "sold": table.sold.to_numpy("datetime64[s]").astype(float),
     }
     belief = house_model.predict_dist(table)
-    expected = belief.mean, belief.aleatoric_std, belief.epistemic_std, house_model.predict_interval(table, 0.8)
-    for found, wanted in zip(onnxruntime.InferenceSession("model.onnx").run(None, inputs), expected, strict=True):
+    expected = (
+        belief.mean,
+        belief.aleatoric_std,
+        belief.epistemic_std,
+        house_model.predict_interval(table, 0.8),
+    )
+    for found, wanted in zip(
+        onnxruntime.InferenceSession("model.onnx").run(None, inputs), expected, strict=True
+    ):
         assert found == pytest.approx(wanted, rel=1e-4)
 
 
@@ -123,13 +165,22 @@ def test_onnx_serves_a_matrix(kind, tmp_path):
     rng = np.random.default_rng(0)
     X = np.c_[rng.normal(size=300) + 1e6, rng.lognormal(0, 2, 300)]
     y = rng.poisson(np.exp(1.5 * (X[:, 0] - 1e6)))
-    model = dubio.Regressor().fit(X, y) if kind == "counts" else dubio.Classifier().fit(X, y.clip(max=2))
+    model = (
+        dubio.Regressor().fit(X, y)
+        if kind == "counts"
+        else dubio.Classifier().fit(X, y.clip(max=2))
+    )
     dubio.export_onnx(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for rows in (X[:1] + 0.1, X + 0.1):
         belief = model.predict_dist(rows)
         if kind == "counts":
-            expected = belief.mean, belief.aleatoric_std, belief.epistemic_std, model.predict_interval(rows)
+            expected = (
+                belief.mean,
+                belief.aleatoric_std,
+                belief.epistemic_std,
+                model.predict_interval(rows),
+            )
         else:
             expected = belief.probs, belief.aleatoric, belief.epistemic, model.predict_set(rows)
         for found, wanted in zip(session.run(None, {"input": rows}), expected, strict=True):

@@ -16,14 +16,22 @@ SAVED = Path(__file__).parent / "saved"
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 
 
-@given(st.recursive(leaves, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(leaves, inner), max_leaves=8))
+@given(
+    st.recursive(
+        leaves,
+        lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(leaves, inner),
+        max_leaves=8,
+    )
+)
 def test_values_round_trip(tmp_path_factory, value):
     path = tmp_path_factory.mktemp("round") / "file"
     storage.write(path, value)
     assert repr(storage.read(path)) == repr(value)
 
 
-@pytest.mark.parametrize("path", sorted(SAVED.glob("*/*.dubio")), ids=lambda p: f"{p.parent.name}-{p.stem}")
+@pytest.mark.parametrize(
+    "path", sorted(SAVED.glob("*/*.dubio")), ids=lambda p: f"{p.parent.name}-{p.stem}"
+)
 def test_every_format_still_opens(path):
     expected = json.loads(path.with_suffix(".json").read_text())
     answers = dubio.load(path).predict_frame(dubio.read_table(path.parent / "rows.csv"))
@@ -32,7 +40,9 @@ def test_every_format_still_opens(path):
 
 
 def test_each_format_has_saved_models():
-    assert sorted(int(folder.name) for folder in SAVED.glob("[0-9]*")) == list(range(1, storage.FORMAT_VERSION + 1))
+    assert sorted(int(folder.name) for folder in SAVED.glob("[0-9]*")) == list(
+        range(1, storage.FORMAT_VERSION + 1)
+    )
 
 
 def test_altered_files_are_refused_or_unchanged(town_model, tmp_path):
@@ -41,7 +51,9 @@ def test_altered_files_are_refused_or_unchanged(town_model, tmp_path):
     header = int.from_bytes(original[:8], "little")
     for trial in range(300):
         altered = bytearray(original[: rng.integers(len(original))] if trial % 5 == 0 else original)
-        altered[rng.integers(min(len(altered), header if trial % 2 else len(altered)))] ^= rng.integers(1, 256)
+        altered[rng.integers(min(len(altered), header if trial % 2 else len(altered)))] ^= (
+            rng.integers(1, 256)
+        )
         path.write_bytes(altered)
         try:
             dubio.load(path).save(path)
@@ -57,14 +69,23 @@ def test_altered_files_are_refused_or_unchanged(town_model, tmp_path):
         (lambda header: {}, "not a dubio model"),
         (lambda header: header | {"tree": '{"eval": ["1"]}'}, "not laid out"),
         (lambda header: header | {"tree": "[" * 100_000}, "not laid out"),
-        (lambda header: header | {"tree": header["tree"].replace('"members", 10]', '"members", 9999999999]')}, "not laid out"),
+        (
+            lambda header: (
+                header
+                | {"tree": header["tree"].replace('"members", 10]', '"members", 9999999999]')}
+            ),
+            "not laid out",
+        ),
     ],
 )
 def test_forged_files_are_refused(change, message, town_model, tmp_path):
     town_model.save(path := tmp_path / "model")
     with safe_open(path, "pt") as file:
         names = file.keys()
-        header, tensors = change(file.metadata()), {name: file.get_tensor(name).clone() for name in names}
+        header, tensors = (
+            change(file.metadata()),
+            {name: file.get_tensor(name).clone() for name in names},
+        )
     save_file(tensors, path, header | {"sha256": storage._digest(header.get("tree", ""), tensors)})
     with pytest.raises(ValueError, match=message):
         dubio.load(path)

@@ -42,7 +42,9 @@ class Conformal:
     groups: list[Any] | None = None
 
     @classmethod
-    def fit(cls, predictive: Predictive, y: Any, weights: Tensor | None = None, by: Any = None) -> Self:
+    def fit(
+        cls, predictive: Predictive, y: Any, weights: Tensor | None = None, by: Any = None
+    ) -> Self:
         if len(predictive) == 0:
             raise ValueError("calibration needs at least one row; got none")
         positions = None
@@ -56,9 +58,13 @@ class Conformal:
             low, high = predictive.target_map.to(outcomes.device).preimage(outcomes)
             scores = torch.stack([-_probit(predictive, high), _probit(predictive, low)], -1)
         weights = torch.ones(len(scores)) if weights is None else weights
-        return cls(scores.cpu(), weights.double().cpu(), positions, None if by is None else list(by))
+        return cls(
+            scores.cpu(), weights.double().cpu(), positions, None if by is None else list(by)
+        )
 
-    def interval(self, predictive: Predictive, level: float, side: Side = "both", by: Any = None) -> Tensor:
+    def interval(
+        self, predictive: Predictive, level: float, side: Side = "both", by: Any = None
+    ) -> Tensor:
         """`[N, ..., 2]`. A one-sided interval's other end is infinite, or the target's bound."""
         check_choice("side", side, ("both", "lower", "upper"))
         if not isinstance(predictive, RegressionPredictive):
@@ -66,10 +72,14 @@ class Conformal:
         needed = self._for_rows(by, level, side).to(predictive.mixture.log_weights) + _MARGIN
         needed = needed.expand(predictive.shape)
         endless = torch.full_like(needed, math.inf)
-        probits = torch.stack([-(endless if side == "upper" else needed), endless if side == "lower" else needed])
+        probits = torch.stack(
+            [-(endless if side == "upper" else needed), endless if side == "lower" else needed]
+        )
         return _value_at(predictive, probits).movedim(0, -1)
 
-    def label_set(self, predictive: Predictive, level: float, per_class: bool = False, by: Any = None) -> Tensor:
+    def label_set(
+        self, predictive: Predictive, level: float, per_class: bool = False, by: Any = None
+    ) -> Tensor:
         """`[N, K]` booleans. The likeliest class is always in."""
         if not isinstance(predictive, ClassPredictive):
             raise TypeError("this model predicts numbers: use predict_interval, not predict_set")
@@ -96,7 +106,11 @@ class Conformal:
         if (level, kind, group) not in self._thresholds:
             scores, weights = self.scores, self.weights
             if isinstance(kind, str):
-                scores = scores.amax(-1).clamp(min=0) if kind == "both" else scores[..., int(kind == "upper")]
+                scores = (
+                    scores.amax(-1).clamp(min=0)
+                    if kind == "both"
+                    else scores[..., int(kind == "upper")]
+                )
             elif kind is not None:
                 weights = weights * (self.positions == kind)
             if group is not None:

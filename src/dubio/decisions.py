@@ -14,7 +14,7 @@ __all__ = ["abstention_threshold", "label_next", "risk_coverage"]
 Floats = NDArray[np.float64]
 
 _CANDIDATES = 100
-_FRESH_STARTS = (0, 8, 20, 40, 65)
+_FRESH_STARTS = (0, 5, 12, 25, 50)
 
 
 def risk_coverage(doubt: Any, losses: Any) -> tuple[Floats, Floats]:
@@ -47,7 +47,9 @@ def abstention_threshold(doubt: Any, wrong: Any, risk: float, *, confidence: flo
     threshold, allowance = -math.inf, 0.0
     for position, (limit, chance) in enumerate(zip(limits, chances, strict=True)):
         allowance += share * (position in _FRESH_STARTS)
-        threshold, allowance = (limit, allowance) if allowance and chance <= allowance else (threshold, 0)
+        threshold, allowance = (
+            (limit, allowance) if allowance and chance <= allowance else (threshold, 0)
+        )
     return float(threshold)
 
 
@@ -58,11 +60,15 @@ def label_next(epistemic: Any, features: Any, n: int) -> NDArray[np.intp]:
     """
     worth, points = as_tensor(epistemic).double().cpu().clone(), as_matrix(features).double().cpu()
     if worth.shape != points.shape[:1] or not 0 <= n <= len(worth):
-        raise ValueError(f"cannot pick {n} of {len(points)} rows by values of shape {list(worth.shape)}")
+        raise ValueError(
+            f"cannot pick {n} of {len(points)} rows by values of shape {list(worth.shape)}"
+        )
     # Close means well inside the spacing that n evenly spread picks would have.
     some = points[:: max(len(points) // 2000, 1)]
     gaps = torch.cdist(some, some[:: max(len(some) // max(n, 1), 1)])
-    reach = gaps.masked_fill(gaps < 1e-6 * gaps.mean(), torch.inf).amin(1).median().nan_to_num(1, 1) / 2
+    reach = (
+        gaps.masked_fill(gaps < 1e-6 * gaps.mean(), torch.inf).amin(1).median().nan_to_num(1, 1) / 2
+    )
     picks: list[int] = []
     worth = worth.clamp(min=1e-300)
     for _ in range(n):
@@ -75,7 +81,9 @@ def label_next(epistemic: Any, features: Any, n: int) -> NDArray[np.intp]:
 def _by_doubt(doubt: Any, losses: Any) -> tuple[Floats, Floats]:
     doubt, losses = (as_tensor(values).double().cpu() for values in (doubt, losses))
     if doubt.ndim != 1 or doubt.shape != losses.shape or not len(doubt):
-        raise ValueError(f"each row needs one doubt and one loss; got {list(doubt.shape)} and {list(losses.shape)}")
+        raise ValueError(
+            f"each row needs one doubt and one loss; got {doubt.shape} and {losses.shape}"
+        )
     check_finite("doubt", doubt)
     order = doubt.argsort(stable=True)
     return doubt[order].numpy(), losses[order].numpy()

@@ -30,15 +30,22 @@ def export_onnx(model: Any, path: storage.PathLike, *, level: float = 0.9) -> No
         import onnx
         import onnxscript  # noqa: F401
     except ImportError:
-        raise ImportError("export needs ONNX: pip install 'dubio[onnx]'") from None
+        raise ImportError("export needs ONNX: install dubio with its 'onnx' extra") from None
     fitted = getattr(model, "fitted_", None)
     if not isinstance(fitted, Fitted) or model.method != "ensemble":
-        what = f"method={model.method!r}" if isinstance(fitted, Fitted) else f"this {type(model).__name__}"
+        what = (
+            f"method={model.method!r}"
+            if isinstance(fitted, Fitted)
+            else f"this {type(model).__name__}"
+        )
         raise ValueError(f"{what} cannot be exported; only a fitted method='ensemble' can")
     columns = fitted.encoder.columns
     if texts := [column.name for column in columns if isinstance(column, Text)]:
         raise ValueError(f"free text cannot be exported; refit without {listed(texts)}")
-    graph, example = _Graph(fitted, check_level(level)), torch.zeros(3, len(columns), dtype=torch.float64)
+    graph, example = (
+        _Graph(fitted, check_level(level)),
+        torch.zeros(3, len(columns), dtype=torch.float64),
+    )
     classifies = isinstance(fitted.outcomes, Classes)
     logger = logging.getLogger("torch.onnx")
     before = logger.level
@@ -50,7 +57,6 @@ def export_onnx(model: Any, path: storage.PathLike, *, level: float = 0.9) -> No
                 graph.eval(),
                 (example,),
                 input_names=["input"],
-                output_names=_CLASS_OUTPUTS if classifies else _NUMBER_OUTPUTS,
                 dynamic_shapes=({0: torch.export.Dim("rows")},),
                 opset_version=_OPSET,
                 verbose=False,
@@ -58,8 +64,12 @@ def export_onnx(model: Any, path: storage.PathLike, *, level: float = 0.9) -> No
     finally:
         logger.setLevel(before)
     proto = program.model_proto
-    _finish(proto, columns)
-    facts = {"columns": [column.name for column in columns], "targets": fitted.outcomes.names, "level": level}
+    _finish(proto, columns, _CLASS_OUTPUTS if classifies else _NUMBER_OUTPUTS)
+    facts = {
+        "columns": [column.name for column in columns],
+        "targets": fitted.outcomes.names,
+        "level": level,
+    }
     facts |= {"classes": fitted.outcomes.labels} if classifies else {}
     onnx.helper.set_model_props(proto, {name: json.dumps(value) for name, value in facts.items()})
     with storage.replacing(path) as draft:
@@ -78,21 +88,36 @@ class _Graph(nn.Module):
     def forward(self, table: Tensor) -> tuple[Tensor, ...]:
         fitted, cells = self.fitted, []
         for position, column in enumerate(fitted.encoder.columns):
-            values = table[:, position : position + 1]
+            values = table[:, position : position + (not isinstance(column, Ignored))]
             for sentinel in column.style.missing if isinstance(column, Number) else []:
-                values = values.where(values != sentinel, torch.nan)
+                values = values.where(values != values.new_tensor(sentinel), torch.nan)
             cells.append(column.features(values) if isinstance(column, Date) else values)
         belief: Any = fitted.predict(fitted.encoder.encode(cells))
         if isinstance(fitted.outcomes, Classes):
-            return belief.probs, belief.aleatoric, belief.epistemic, fitted.conformal.label_set(belief, self.level)
+            return (
+                belief.probs,
+                belief.aleatoric,
+                belief.epistemic,
+                fitted.conformal.label_set(belief, self.level),
+            )
         interval = fitted.conformal.interval(belief, self.level)
         return belief.mean, belief.aleatoric_std, belief.epistemic_std, interval
 
 
-def _finish(proto: Any, columns: list[Any]) -> None:
+def _finish(proto: Any, columns: list[Any], outputs: list[str]) -> None:
     from onnx import TensorProto, helper
 
-    nodes = [] if all(isinstance(c, Number | Ignored) for c in columns) else _named_inputs(proto, columns)
+    graph = proto.graph
+    # Inner names get a prefix, so that none can clash with an output's or a column's.
+    public = {"": ""} | {old.name: new for old, new in zip(graph.output, outputs, strict=True)}
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [public.get(name, f"/{name}") for name in names]
+    for item in [*graph.initializer, *graph.value_info, *graph.output]:
+        item.name = public.get(item.name, f"/{item.name}")
+    nodes = [helper.make_node("Identity", ["input"], ["/input"])]
+    if not all(isinstance(column, Number | Ignored) for column in columns):
+        nodes = _named_inputs(proto, columns)
     for node in proto.graph.node:
         del node.metadata_props[:]  # They hold paths on this machine.
         if node.op_type not in _SINGLE_ONLY:
@@ -114,28 +139,34 @@ def _named_inputs(proto: Any, columns: list[Any]) -> list[Any]:
     from onnx import TensorProto, helper, numpy_helper
 
     graph, nodes, parts = proto.graph, [], []
-    taken = {name for node in graph.node for name in node.output} | {t.name for t in graph.initializer}
-    renamed = {name: f"/{name}" for name in (taken | {"input"}) - {output.name for output in graph.output}}
-    if clash := [c.name for c in columns if c.name in taken - set(renamed) and not isinstance(c, Ignored)]:
+    outputs = [output.name for output in graph.output]
+    if clash := [c.name for c in columns if c.name in outputs and not isinstance(c, Ignored)]:
         raise ValueError(f"the column {clash[0]!r} has the name of an output; rename it and refit")
-    for node in graph.node:
-        node.input[:], node.output[:] = ([renamed.get(n, n) for n in ns] for ns in (node.input, node.output))
-    for item in [*graph.initializer, *graph.value_info]:
-        item.name = renamed.get(item.name, item.name)
     del graph.input[:]
     graph.initializer.append(numpy_helper.from_array(np.array([1]), "//axis"))
     proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
     for column in columns:
         if isinstance(column, Ignored):
             continue
-        name, kind = column.name, TensorProto.STRING if isinstance(column, Category) else TensorProto.DOUBLE
+        name, kind = (
+            column.name,
+            TensorProto.STRING if isinstance(column, Category) else TensorProto.DOUBLE,
+        )
         graph.input.append(helper.make_tensor_value_info(name, kind, ["rows"]))
         if isinstance(column, Category):
             texts = sorted({*column.spellings, *column.levels, *column.rare})
             codes = column.codes(pd.Series(texts, dtype=object)).astype(float).tolist()
             table = {"keys_strings": texts, "values_floats": codes, "default_float": float("nan")}
-            nodes.append(helper.make_node("LabelEncoder", [name], [f"//code/{name}"], domain="ai.onnx.ml", **table))
-            nodes.append(helper.make_node("Cast", [f"//code/{name}"], [f"//value/{name}"], to=TensorProto.DOUBLE))
+            nodes.append(
+                helper.make_node(
+                    "LabelEncoder", [name], [f"//code/{name}"], domain="ai.onnx.ml", **table
+                )
+            )
+            nodes.append(
+                helper.make_node(
+                    "Cast", [f"//code/{name}"], [f"//value/{name}"], to=TensorProto.DOUBLE
+                )
+            )
             name = f"//value/{name}"
         nodes.append(helper.make_node("Unsqueeze", [name, "//axis"], [f"//column/{column.name}"]))
         parts.append(f"//column/{column.name}")

@@ -17,12 +17,14 @@ from dubio.nn.dropout import WithDropout
 from dubio.nn.stacked import Fused, Members
 from dubio.nn.state import adopt
 from dubio.randomness import private_randomness
-from dubio.tabular.classifier import Classifier
 from dubio.tabular.base import SavedEstimator
+from dubio.tabular.classifier import Classifier
 from dubio.tabular.plausibility import PlausibilityClassifier
 from dubio.tabular.regressor import Regressor
 
-_ESTIMATORS: dict[str, Any] = {kind.__name__: kind for kind in (Classifier, PlausibilityClassifier, Regressor)}
+_ESTIMATORS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Classifier, PlausibilityClassifier, Regressor)
+}
 _WRAPPERS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (Fused, GaussianProcess, Linearised, Members, Sampled, WithDropout)

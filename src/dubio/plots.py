@@ -11,14 +11,29 @@ from dubio.checks import as_tensor
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.training import History
 
-__all__ = ["bands", "coverage", "draws", "history", "novelty", "pit", "reliability", "risk_coverage", "split"]
+__all__ = [
+    "bands",
+    "coverage",
+    "draws",
+    "history",
+    "novelty",
+    "pit",
+    "reliability",
+    "risk_coverage",
+    "split",
+]
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 _BLUE, _SKY, _ORANGE, _GREY = "#0072B2", "#56B4E9", "#E69F00", "#555555"
 
 
 def bands(
-    x: Any, predictive: RegressionPredictive, *, data: Any = None, level: float = 0.9, ax: Axes | None = None
+    x: Any,
+    predictive: RegressionPredictive,
+    *,
+    data: Any = None,
+    level: float = 0.9,
+    ax: Axes | None = None,
 ) -> Axes:
     """The credible interval along one input, and inside it the part due to ignorance.
 
@@ -31,7 +46,9 @@ def bands(
     lower, upper = belief.credible_interval(level).T
     reach = norm.ppf((1 + level) / 2) * belief.epistemic_std
     inner = (belief.mean - reach).clip(min=lower), (belief.mean + reach).clip(max=upper)
-    ax.fill_between(x, lower, upper, color=_SKY, alpha=0.4, lw=0, label=f"{level:.0%}, with noise (aleatoric)")
+    ax.fill_between(
+        x, lower, upper, color=_SKY, alpha=0.4, lw=0, label=f"{level:.0%}, with noise (aleatoric)"
+    )
     ax.fill_between(x, *inner, color=_ORANGE, alpha=0.8, lw=0, label="ignorance alone (epistemic)")
     ax.plot(x, belief.mean, color=_BLUE, lw=1.2, label="mean")
     return _finished(ax, data)
@@ -45,7 +62,9 @@ def draws(x: Any, functions: Any, *, data: Any = None, ax: Axes | None = None) -
     return _finished(ax, data)
 
 
-def reliability(y: Any, predictive: ClassPredictive, *, bins: int = 10, ax: Axes | None = None) -> Axes:
+def reliability(
+    y: Any, predictive: ClassPredictive, *, bins: int = 10, ax: Axes | None = None
+) -> Axes:
     """Accuracy against confidence, in bins of equal count, with two standard errors."""
     ax, probs = _axes(ax, "confidence", "accuracy"), predictive.as_arrays().probs
     right, confidence = probs.argmax(1) == _array(predictive.positions(y)), probs.max(1)
@@ -57,13 +76,32 @@ def reliability(y: Any, predictive: ClassPredictive, *, bins: int = 10, ax: Axes
     return _finished(ax)
 
 
-def pit(y: Any, predictive: RegressionPredictive, *, bins: int = 10, ax: Axes | None = None) -> Axes:
+def pit(
+    y: Any, predictive: RegressionPredictive, *, bins: int = 10, ax: Axes | None = None
+) -> Axes:
     """Where outcomes fall in their own distributions. A U shape means overconfidence."""
     ax = _axes(ax, "predicted probability of a lower outcome", "density")
-    heights = 1 + np.diff(_array(metrics.calibration_gaps(y, predictive, bins)), prepend=0, append=0) * bins * (bins - 1)
+    heights = 1 + np.diff(
+        _array(metrics.calibration_gaps(y, predictive, bins)), prepend=0, append=0
+    ) * bins * (bins - 1)
     chance = 2 * np.sqrt((bins - 1) / len(predictive))
-    ax.bar(np.arange(bins) / bins, heights, 1 / bins, align="edge", color=_SKY, edgecolor="white", label="observed")
-    ax.axhspan(max(1 - chance, 0), 1 + chance, color=_GREY, alpha=0.2, lw=0, label="calibrated, within chance")
+    ax.bar(
+        np.arange(bins) / bins,
+        heights,
+        1 / bins,
+        align="edge",
+        color=_SKY,
+        edgecolor="white",
+        label="observed",
+    )
+    ax.axhspan(
+        max(1 - chance, 0),
+        1 + chance,
+        color=_GREY,
+        alpha=0.2,
+        lw=0,
+        label="calibrated, within chance",
+    )
     ax.margins(y=0.3)
     return _finished(ax)
 
@@ -79,8 +117,13 @@ def coverage(y: Any, regions_at: Any, *, classes: Any = None, ax: Axes | None = 
 
 def risk_coverage(doubt: Any, losses: Any, *, ax: Axes | None = None) -> Axes:
     """The mean loss among accepted rows, as more doubtful ones are accepted."""
-    ax, (shares, risks) = _axes(ax, "share of rows accepted", "mean loss"), decisions.risk_coverage(doubt, losses)
-    ax.plot(shares[shares >= 0.05], risks[shares >= 0.05], color=_BLUE, label="least doubtful first")
+    ax, (shares, risks) = (
+        _axes(ax, "share of rows accepted", "mean loss"),
+        decisions.risk_coverage(doubt, losses),
+    )
+    ax.plot(
+        shares[shares >= 0.05], risks[shares >= 0.05], color=_BLUE, label="least doubtful first"
+    )
     ax.axhline(risks[-1], color=_GREY, ls="--", lw=1, label="at random")
     ax.set(xlim=(0, 1), ylim=(0, 1.35 * risks[shares >= 0.05].max() or 1))
     return _finished(ax)
@@ -91,7 +134,9 @@ def split(predictive: Predictive, *, ax: Axes | None = None) -> Axes:
     belief, numbers = predictive.as_arrays(), isinstance(predictive, RegressionPredictive)
     unit, power = ("standard deviation", 0.5) if numbers else ("nats", 1)
     ax = _axes(ax, f"aleatoric ({unit})", f"epistemic ({unit})")
-    ax.scatter(belief.aleatoric**power, belief.epistemic**power, 8, _BLUE, alpha=0.4, lw=0, rasterized=True)
+    ax.scatter(
+        belief.aleatoric**power, belief.epistemic**power, 8, _BLUE, alpha=0.4, lw=0, rasterized=True
+    )
     ax.set(xlim=(0, None), ylim=(0, None))
     return ax
 
@@ -99,7 +144,15 @@ def split(predictive: Predictive, *, ax: Axes | None = None) -> Axes:
 def novelty(scores: Any, *, ax: Axes | None = None) -> Axes:
     """Novelty scores, which are spread evenly for rows like the training rows."""
     ax = _axes(ax, "novelty", "density")
-    ax.hist(_flat(scores), 10, (0, 1), density=True, color=_SKY, edgecolor="white", label="these rows")
+    ax.hist(
+        _flat(scores),
+        bins=10,
+        range=(0, 1),
+        density=True,
+        color=_SKY,
+        edgecolor="white",
+        label="these rows",
+    )
     ax.axhline(1, color=_GREY, ls="--", lw=1, label="rows like the training rows")
     ax.margins(y=0.3)
     return _finished(ax)
@@ -131,7 +184,16 @@ def _diagonal(ax: Axes, start: float) -> None:
 
 def _finished(ax: Axes, data: Any = None) -> Axes:
     if data is not None:
-        ax.scatter(*map(_flat, data), 5, "black", alpha=0.6, lw=0, label="data", zorder=1.5)
+        ax.scatter(
+            _flat(data[0]),
+            _flat(data[1]),
+            s=5,
+            c="black",
+            alpha=0.6,
+            lw=0,
+            label="data",
+            zorder=1.5,
+        )
     ax.legend(frameon=False, fontsize="small", loc="upper left")
     return ax
 

@@ -73,7 +73,9 @@ def read(path: PathLike) -> Any:
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no model file at {path}")
     if (size := Path(path).stat().st_size) > MAX_BYTES:
-        raise ValueError(f"{path} has {size / 1e9:,.0f} GB; a model file has at most {MAX_BYTES / 1e9:.0f}")
+        raise ValueError(
+            f"{path} has {size / 1e9:,.0f} GB; a model file has at most {MAX_BYTES / 1e9:.0f}"
+        )
     try:
         with safe_open(path, framework="pt") as file:
             header = file.metadata() or {}
@@ -88,7 +90,9 @@ def read(path: PathLike) -> Any:
     try:
         return _decode(json.loads(tree), tensors)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise ValueError(f"{path} is not laid out as a dubio model ({type(error).__name__})") from None
+        raise ValueError(
+            f"{path} is not laid out as a dubio model ({type(error).__name__})"
+        ) from None
 
 
 def _check_version(path: PathLike, version: str) -> None:

@@ -63,7 +63,11 @@ def fit(
     output: Annotated[Path, Option("--output", "-o", help="Where to write the model.")],
     task: TaskOption = Task.auto,
     method: Annotated[
-        str, Option(help="ensemble, gp, variational, dropout, mcmc or laplace; or, for classes, plausibility or plausibility-local.")
+        str,
+        Option(
+            help="ensemble, gp, variational, dropout, mcmc or laplace; "
+            "or, for classes, plausibility or plausibility-local."
+        ),
     ] = "ensemble",
     likelihood: Annotated[
         str, Option(help="auto, mixture, normal, student_t, lognormal or count.")
@@ -129,7 +133,9 @@ def evaluate(
 
     if report is not None:
         paths.check_output(report, data, model)
-    evaluating.print_scores(evaluating.score_file(paths.open_model(model), data, level, report), json)
+    evaluating.print_scores(
+        evaluating.score_file(paths.open_model(model), data, level, report), json
+    )
 
 
 @app.command()
@@ -137,7 +143,9 @@ def compare(
     data: Data,
     target: Target,
     task: TaskOption = Task.auto,
-    method: Annotated[list[str] | None, Option(help="A method to try; all by default. May repeat.")] = None,
+    method: Annotated[
+        list[str] | None, Option(help="A method to try; all by default. May repeat.")
+    ] = None,
     folds: Annotated[int, Option(min=2, help="How many folds to score on.")] = 5,
     level: Level = 0.9,
     drop: Drop = None,

@@ -16,7 +16,7 @@ def connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise ImportError("--scheduler needs Dask: pip install 'dubio[dask]'") from None
+        raise ImportError("--scheduler needs Dask: install dubio with its 'dask' extra") from None
     return Client(address, timeout=15)
 
 

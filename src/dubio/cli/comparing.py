@@ -21,18 +21,30 @@ from dubio.tabular.methods import METHODS
 
 
 def compare(
-    study: Study, methods: list[str] | None, folds: int, level: float, jobs: int, scheduler: str | None, **options: Any
+    study: Study,
+    methods: list[str] | None,
+    folds: int,
+    level: float,
+    jobs: int,
+    scheduler: str | None,
+    **options: Any,
 ) -> None:
     methods, splits = methods or list(METHODS), list(_splits(study, folds))
     check_level(level, "--level")
     for method in methods:
         check_choice("--method", method, METHODS)
-    tasks = [delayed(_trial)(study, *split, level, method=method, **options) for method in methods for split in splits]
+    tasks = [
+        delayed(_trial)(study, *split, level, method=method, **options)
+        for method in methods
+        for split in splits
+    ]
     with ExitStack() as stack:
         if scheduler is not None:
             stack.enter_context(connect(scheduler))
             stack.enter_context(parallel_config("dask"))
-        trials = pd.DataFrame(Parallel(-1 if scheduler else jobs)(tasks), np.repeat(methods, len(splits)))
+        trials = pd.DataFrame(
+            Parallel(-1 if scheduler else jobs)(tasks), np.repeat(methods, len(splits))
+        )
     score, size = ("log_loss", "set_size") if study.classifies else ("crps", "width")
     by_method = trials.groupby(level=0)
     table = by_method[[score, "coverage", size, "seconds"]].mean()
@@ -61,4 +73,6 @@ def _trial(study: Study, train: Any, test: Any, level: float, **options: Any) ->
     rows = known.all(axis=1).to_numpy()
     y = targets[rows].to_numpy()
     predictive = model.predict_dist(study.inputs.iloc[test[rows]])
-    return scores_of(model, predictive, y[:, 0] if study.classifies else y, level) | {"seconds": seconds}
+    return scores_of(model, predictive, y[:, 0] if study.classifies else y, level) | {
+        "seconds": seconds
+    }

@@ -27,7 +27,9 @@ _REPORT_ROWS = 20_000
 def score_file(model: Any, data: Path, level: float, report: Path | None) -> dict[str, float]:
     """Scores are sums over batches, and the report takes a sample, so memory stays level."""
     if not hasattr(model, "predict_dist"):
-        raise ValueError("a plausibility model has no intervals or sets to evaluate; use dubio predict")
+        raise ValueError(
+            "a plausibility model has no intervals or sets to evaluate; use dubio predict"
+        )
     sample = _Sample()
     check_level(level, "--level")
     sums: Counter[str] = Counter()

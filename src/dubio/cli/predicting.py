@@ -1,5 +1,6 @@
 """`dubio predict`."""
 
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ def predict_file(model: Any, data: Path, output: Path, level: float, scheduler: 
     check_level(level, "--level")
     score = partial(with_predictions, level=level)
     if scheduler is None:
-        write_batches(output, (score(model, rows) for rows in read_batches(data)))
+        with closing(read_batches(data)) as batches:
+            write_batches(output, (score(model, rows) for rows in batches))
     else:
         write_batches(output, scored_pieces(scheduler, model, data, score))
 

@@ -67,7 +67,9 @@ class Study:
 
     def fit_plausibility(self, model: str) -> PlausibilityClassifier:
         if not self.classifies or any(guide is not None for guide in self.guides.values()):
-            raise ValueError("plausibility is for classes, and takes no --group, --time or --weight")
+            raise ValueError(
+                "plausibility is for classes, and takes no --group, --time or --weight"
+            )
         return PlausibilityClassifier(model, **self.options).fit(self.inputs, self.targets)
 
     def fit(self, estimator: Any, rows: Any = slice(None)) -> Any:

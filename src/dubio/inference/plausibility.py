@@ -1,6 +1,6 @@
 """Degrees of support for each class (Senge et al. 2014), which keep ignorance apart from conflict.
 
-With r(h) the likelihood of hypothesis h over the best likelihood, and h(x) its probability of a class,
+With r(h) the likelihood of hypothesis h over the best one's, and h(x) its probability of a class,
 
     support = sup over h of min(r(h), 2 h(x) - 1)
 
@@ -20,8 +20,8 @@ from torch.nn.functional import logsigmoid
 from dubio.linalg import eye_like
 from dubio.predictive import ClassPredictive
 
-# Keeps the best hypothesis finite where the classes can be separated, and is otherwise too small to see.
-_RIDGE = 1e-6
+# Keeps the best hypothesis finite where the classes can be separated, and is otherwise unseen.
+_RIDGE = 1e-9
 _MAX_ITERATIONS = 200
 _CELLS_PER_PASS = 1 << 20
 
@@ -69,7 +69,9 @@ def approximate_plausibility(predictive: ClassPredictive) -> Plausibility:
     if not isinstance(predictive, ClassPredictive) or predictive.logits.ndim != 3:
         raise TypeError("plausibility needs a predictive with one class for each row")
     logs = predictive.logits.double().log_softmax(-1).clamp(min=-700).cpu()
-    rest = torch.stack([logs.index_fill(-1, k, -torch.inf).logsumexp(-1) for k in torch.arange(logs.shape[-1])], -1)
+    rest = torch.stack(
+        [logs.index_fill(-1, k, -torch.inf).logsumexp(-1) for k in torch.arange(logs.shape[-1])], -1
+    )
     variance, mean = torch.var_mean(logs - rest, 0, correction=0)
     log_odds = _best_log_odds(mean, variance.clamp(min=1e-24), torch.zeros_like(mean))
     return Plausibility((log_odds / 2).tanh().numpy(), approximate=True)
@@ -88,7 +90,7 @@ def most_likely(design: Tensor, signs: Tensor) -> Tensor:
 
 
 def logistic_support(design: Tensor, signs: Tensor, best: Tensor, queries: Tensor) -> Tensor:
-    """The support for +1 at each query, on the exact profile likelihood. For -1, negate the query."""
+    """The support for +1 at each query, on the profile likelihood. For -1, negate the query."""
     likelihood = _Logistic(design, signs)
     size = max(_CELLS_PER_PASS // max(len(design), design.shape[1] ** 2), 16)
     return torch.cat([_profile(likelihood, best, rows) for rows in queries.split(size)])
@@ -159,7 +161,7 @@ def _best_log_odds(mean: Tensor, variance: Tensor, height: Tensor) -> Tensor:
     """Where 2 h(x) - 1 meets log r = height - (log-odds - mean)^2 / (2 variance), past its peak."""
 
     def excess(t: Tensor) -> Tensor:
-        return height.clamp(max=0) - (t - mean).square() / (2 * variance) - (t / 2).tanh().log()
+        return height - (t - mean).square() / (2 * variance) - (t / 2).tanh().log()
 
     low = mean.clamp(min=0)
     return _crossing(excess, low, low + 40)

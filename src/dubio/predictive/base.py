@@ -95,9 +95,14 @@ def frame_of(columns: dict[str, Any]) -> Any:
     """Values with more than one entry a row get a numbered column for each."""
     import pandas as pd
 
-    parts = (pd.DataFrame(values.reshape(-1, math.prod(values.shape[1:]))) for values in columns.values())
+    parts = (
+        pd.DataFrame(values.reshape(-1, math.prod(values.shape[1:]))) for values in columns.values()
+    )
     named = zip(columns, parts, strict=True)
-    return pd.concat([p.add_prefix(f"{n}_") if p.shape[1] > 1 else p.set_axis([n], axis=1) for n, p in named], axis=1)
+    return pd.concat(
+        [p.add_prefix(f"{n}_") if p.shape[1] > 1 else p.set_axis([n], axis=1) for n, p in named],
+        axis=1,
+    )
 
 
 def widened(values: Tensor) -> Tensor:

@@ -84,7 +84,9 @@ class ClassPredictive(Predictive):
         probs = np.moveaxis(arrays.probs, self.class_axis, 0)
         labels = range(len(probs)) if self.classes is None else self.classes
         found = {f"prob_{label}": column for label, column in zip(labels, probs, strict=True)}
-        return frame_of(found | {name: getattr(arrays, name) for name in ("aleatoric", "epistemic", "total")})
+        return frame_of(
+            found | {name: getattr(arrays, name) for name in ("aleatoric", "epistemic", "total")}
+        )
 
     def __len__(self) -> int:
         return self.logits.shape[1]
@@ -107,4 +109,4 @@ def check_positions(y: Tensor, n_classes: int) -> None:
 
 
 def _entropy(probs: Tensor) -> Tensor:
-    return -(probs * probs.clamp(min=1e-300).log()).sum(-1)
+    return -(probs * probs.clamp(min=1e-37).log()).sum(-1)

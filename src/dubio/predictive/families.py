@@ -86,7 +86,9 @@ class Normal(Symmetric):
     def cdf_and_density(self, z: Tensor) -> tuple[Tensor, Tensor]:
         rate = 0.5**0.5 / self.std
         t = (self.mean - z).mul_(rate)
-        return t.erfc().mul_(0.5), t.square_().neg_().clamp_(min=-200).exp_().mul_(rate / math.pi**0.5)
+        return t.erfc().mul_(0.5), t.square_().neg_().clamp_(min=-200).exp_().mul_(
+            rate / math.pi**0.5
+        )
 
     def at_probit(self, probit: Tensor) -> Tensor:
         return torch.addcmul(self.mean, self.std, probit)

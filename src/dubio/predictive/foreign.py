@@ -108,7 +108,9 @@ class ForeignPredictive(RegressionPredictive):
     def latent_quantiles(self, probits: Tensor) -> Tensor:
         if self.exact:
             return super().latent_quantiles(probits)
-        return torch.stack([self._at(level) for level in families.normal_cdf(self._for_each_row(probits))])
+        return torch.stack(
+            [self._at(level) for level in families.normal_cdf(self._for_each_row(probits))]
+        )
 
     def _at(self, level: Tensor) -> Tensor:
         if not self._has_cdf:

@@ -104,7 +104,9 @@ class Mixture:
         return replace(self, components=replace(family, mean=mean, std=family.std * noise))
 
 
-def _solve(family: Family, weights: Tensor, probits: Tensor, z: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def _solve(
+    family: Family, weights: Tensor, probits: Tensor, z: Tensor, low: Tensor, high: Tensor
+) -> Tensor:
     """Newton's method on the probit of the CDF, which is nearly straight, inside a bracket."""
     answer, places = z.contiguous().clone(), torch.arange(z.numel(), device=z.device).view(z.shape)
     last_move, done = high - low, torch.zeros_like(z, dtype=torch.bool)

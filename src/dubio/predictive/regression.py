@@ -129,9 +129,12 @@ class RegressionPredictive(Predictive):
         return self._by_rows(lambda mixture, rows: mixture.cdf(z[rows]))
 
     def latent_quantiles(self, probits: Tensor) -> Tensor:
-        """At the levels Phi(probits), which are `[Q]` or `[Q, N, ...]`. The result is the latter."""
+        """`[Q, N, ...]`, at the levels Phi(probits). Probits have that shape, or `[Q]`."""
         probits = self._for_each_row(probits)
-        return self._by_rows(lambda mixture, rows: mixture.at_probits(probits[:, rows]).movedim(0, 1), cost=len(probits)).movedim(1, 0)
+        return self._by_rows(
+            lambda mixture, rows: mixture.at_probits(probits[:, rows]).movedim(0, 1),
+            cost=len(probits),
+        ).movedim(1, 0)
 
     def _for_each_row(self, probits: Tensor) -> Tensor:
         spread = probits.reshape(-1, *[1] * len(self.shape)) if probits.ndim == 1 else probits

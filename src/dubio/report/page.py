@@ -17,37 +17,70 @@ from dubio.report import verdicts
 _DOUBTFUL_ROWS, _SHOWN_COLUMNS = 10, 12
 
 
-def render(model: Any, rows: pd.DataFrame, y: Any, level: float, scores: dict[str, float], title: str) -> str:
+def render(
+    model: Any, rows: pd.DataFrame, y: Any, level: float, scores: dict[str, float], title: str
+) -> str:
     """`rows` and `y` are labelled rows; `scores` may come from more rows than these."""
     fitted, predictive = model.fitted_, model.predict_dist(rows)
     cells, answers = model.read_cells(rows), model.predict_frame(rows, level)
-    novelty, classes = answers[f"{model.target_names_[0]}_novelty"].to_numpy(), getattr(model, "classes_", None)
+    novelty, classes = (
+        answers[f"{model.target_names_[0]}_novelty"].to_numpy(),
+        getattr(model, "classes_", None),
+    )
     if classes is None:
         regions_at, y = partial(fitted.conformal.interval, predictive), y.reshape(predictive.shape)
         lower, upper = np.moveaxis(regions_at(level).numpy(), -1, 0)
         covered, losses = _per_row((lower <= y) & (y <= upper)), _per_row(abs(predictive.mean - y))
-        fit = "A U shape means overconfidence, and a hump means too much caution.", partial(plots.pit, y, predictive)
+        fit = (
+            "A U shape means overconfidence, and a hump means too much caution.",
+            partial(plots.pit, y, predictive),
+        )
     else:
-        regions_at, positions = partial(fitted.conformal.label_set, predictive), predictive.positions(y).numpy()
+        regions_at, positions = (
+            partial(fitted.conformal.label_set, predictive),
+            predictive.positions(y).numpy(),
+        )
         covered = regions_at(level).numpy()[np.arange(len(rows)), positions]
         losses = predictive.probs.argmax(1) != positions
-        fit = "Points under the line mean overconfidence.", partial(plots.reliability, y, predictive)
+        fit = (
+            "Points under the line mean overconfidence.",
+            partial(plots.reliability, y, predictive),
+        )
     figures = [
-        ("Coverage should reach the line at every level.", partial(plots.coverage, y, regions_at, classes=classes)),
+        (
+            "Coverage should reach the line at every level.",
+            partial(plots.coverage, y, regions_at, classes=classes),
+        ),
         fit,
-        ("The error left if the most doubtful rows are referred.", partial(plots.risk_coverage, _per_row(predictive.total), losses)),
-        ("Rows high up would gain from more data. Rows to the right are noisy.", partial(plots.split, predictive)),
+        (
+            "The error left if the most doubtful rows are referred.",
+            partial(plots.risk_coverage, _per_row(predictive.total), losses),
+        ),
+        (
+            "Rows high up would gain from more data. Rows to the right are noisy.",
+            partial(plots.split, predictive),
+        ),
         ("A pile at the right means rows unlike any in training.", partial(plots.novelty, novelty)),
     ]
     doubtful = _per_row(predictive.epistemic).argsort()[::-1][:_DOUBTFUL_ROWS]
-    table = pd.concat([answers.loc[:, ~answers.columns.str.contains("_prob_")], rows.iloc[:, :_SHOWN_COLUMNS]], axis=1)
-    template = Environment(loader=PackageLoader("dubio.report", ""), autoescape=True).get_template("page.html")
+    table = pd.concat(
+        [answers.loc[:, ~answers.columns.str.contains("_prob_")], rows.iloc[:, :_SHOWN_COLUMNS]],
+        axis=1,
+    )
+    template = Environment(loader=PackageLoader("dubio.report", ""), autoescape=True).get_template(
+        "page.html"
+    )
     return template.render(
         title=title,
         targets=model.target_names_,
         n_rows=len(rows),
         verdicts=[
-            verdicts.coverage(covered, level, len(fitted.conformal.scores), "intervals" if classes is None else "sets"),
+            verdicts.coverage(
+                covered,
+                level,
+                len(fitted.conformal.scores),
+                "intervals" if classes is None else "sets",
+            ),
             verdicts.slices(fitted, cells, covered, level),
             verdicts.drift(fitted, cells, novelty),
             verdicts.more_data(predictive),

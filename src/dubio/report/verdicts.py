@@ -1,7 +1,8 @@
-"""Four questions about a model on new rows. A failure needs more evidence than chance would give."""
+"""Four questions about a model on new rows. Only a shortfall beyond chance is a failure."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,10 @@ class Verdict:
 
 
 def coverage(covered: NDArray[Any], level: float, n_calibration: int, noun: str) -> Verdict:
-    question, found = f"Do the {noun} hold?", f"They cover {covered.mean():.1%} of {len(covered):,} rows, and promise {level:.0%}"
+    question, found = (
+        f"Do the {noun} hold?",
+        f"They cover {covered.mean():.1%} of {len(covered):,} rows, and promise {level:.0%}",
+    )
     if _chance_of_so_few(covered, level, n_calibration) < _CHANCE:
         return Verdict(question, "fail", f"No. {found}. Recalibrate on rows like these, or refit.")
     if len(covered) < _MIN_ROWS:
@@ -50,15 +54,25 @@ def slices(fitted: Any, cells: list[Tensor], covered: NDArray[Any], level: float
         if _chance_of_so_few(covered[rows], floor, n_calibration) < _CHANCE / len(tested)
     )
     if not failed:
-        return Verdict(question, "pass", f"No. None of {len(tested)} slices falls short by more than chance.")
+        return Verdict(
+            question, "pass", f"No. None of {len(tested)} slices falls short by more than chance."
+        )
     details = tuple(f"{name}: {share:.0%} of {n:,} rows covered" for share, name, n in failed[:8])
-    return Verdict(question, "fail", f"Yes, in {len(failed)} of {len(tested)} slices. The worst:", details)
+    return Verdict(
+        question, "fail", f"Yes, in {len(failed)} of {len(tested)} slices. The worst:", details
+    )
 
 
 def more_data(predictive: Any) -> Verdict:
     share = float(np.mean(predictive.epistemic / np.maximum(predictive.total, 1e-300)))
     found = f"Ignorance is {share:.0%} of a typical row's uncertainty, and noise is the rest"
-    advice = "Yes" if share > 0.25 else "Somewhat" if share > 0.1 else "Little; new columns would help more"
+    advice = (
+        "Yes"
+        if share > 0.25
+        else "Somewhat"
+        if share > 0.1
+        else "Little; new columns would help more"
+    )
     return Verdict("Would more data help?", "note", f"{advice}. {found}.")
 
 
@@ -69,11 +83,21 @@ def drift(fitted: Any, cells: list[Tensor], novelty: NDArray[Any]) -> Verdict:
         table = table[:, table.any(0)]
         share = abs(np.diff(table / table.sum(1, keepdims=True), axis=0)).sum() / 2
         if share > _MOVED_SHARE and _chance_of_table(table, _CHANCE / len(compared)):
-            moved.append((share, f"{column.name}: {share:.0%} of rows would have to change to match training"))
+            moved.append(
+                (
+                    share,
+                    f"{column.name}: {share:.0%} of rows would have to change to match training",
+                )
+            )
     details = [text for _, text in sorted(moved, reverse=True)[:8]]
     usual = novelty <= 0.95
-    if usual.mean() < 0.85 and _chance_of_so_few(usual, 0.95, len(fitted.novelty.held_out)) < _CHANCE:
-        details.append(f"{1 - usual.mean():.0%} of rows are among the strangest 5% by training's standard")
+    if (
+        usual.mean() < 0.85
+        and _chance_of_so_few(usual, 0.95, len(fitted.novelty.held_out)) < _CHANCE
+    ):
+        details.append(
+            f"{1 - usual.mean():.0%} of rows are among the strangest 5% by training's standard"
+        )
     if details:
         return Verdict(question, "fail", "Yes.", tuple(details))
     if len(novelty) < _MIN_ROWS:
@@ -92,7 +116,9 @@ def _chance_of_table(table: NDArray[Any], below: float) -> bool:
     if stats.chi2_contingency(table).pvalue >= below:
         return False
     exact = (stats.fisher_exact(np.stack([bin_, table.sum(1) - bin_])).pvalue for bin_ in table.T)
-    return bool(stats.contingency.expected_freq(table).min() >= 5 or min(exact) * table.shape[1] < below)
+    return bool(
+        stats.contingency.expected_freq(table).min() >= 5 or min(exact) * table.shape[1] < below
+    )
 
 
 def _profiled(fitted: Any, cells: list[Tensor]) -> Iterator[tuple[Any, Profile, Tensor]]:
@@ -108,11 +134,23 @@ def _slices(fitted: Any, cells: list[Tensor]) -> Iterator[tuple[str, NDArray[np.
             names = [*column.levels, "a rare value"]
             named |= {f"is {names[int(code)] or 'empty'}": values == code for code in profile.marks}
         else:
-            edges = [-np.inf, *profile.marks[1::2].tolist(), np.inf] if len(profile.marks) > 2 else [-np.inf, *profile.marks.tolist(), np.inf]
-            for low, high in zip(edges, edges[1:], strict=False):
-                ends = [f"{word} {_shown(column, end)}" for word, end in [("above", low), ("up to", high)] if np.isfinite(end)]
+            edges = (
+                [-np.inf, *profile.marks[1::2].tolist(), np.inf]
+                if len(profile.marks) > 2
+                else [-np.inf, *profile.marks.tolist(), np.inf]
+            )
+            for low, high in pairwise(edges):
+                ends = [
+                    f"{word} {_shown(column, end)}"
+                    for word, end in [("above", low), ("up to", high)]
+                    if np.isfinite(end)
+                ]
                 named[" and ".join(ends)] = (values > low) & (values <= high)
-        yield from ((f"{column.name} {k}", rows.numpy()) for k, rows in named.items() if rows.sum() >= _MIN_ROWS)
+        yield from (
+            (f"{column.name} {k}", rows.numpy())
+            for k, rows in named.items()
+            if rows.sum() >= _MIN_ROWS
+        )
 
 
 def _shown(column: Any, value: float) -> str:

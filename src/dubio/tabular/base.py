@@ -1,34 +1,21 @@
 """What every estimator of tables shares: reading rows and targets, and saving."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
-from time import monotonic
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from dubio import storage
-from dubio.checks import as_tensor, check_choice, check_device
-from dubio.conformal import Conformal
-from dubio.evaluation.novelty import Novelty
-from dubio.predictive import Predictive
-from dubio.randomness import private_randomness
+from dubio.checks import as_tensor
 from dubio.tabular import cells, columns
-from dubio.tabular.encoder import Encoder, Layout
-from dubio.tabular.folds import MIN_ROWS, Folds, related_rows
-from dubio.tabular.frames import as_column, as_frame, spelled_as
-from dubio.tabular.methods import METHODS
-from dubio.tabular.outcomes import Classes, Quantities
-from dubio.tabular.problem import Core, Problem
+from dubio.tabular.frames import as_frame, spelled_as
 
 _Fitted = TypeVar("_Fitted", bound=Any)
 
@@ -147,4 +134,3 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
         else:
             frame.columns = pd.Index(names, dtype=object)
         return encoder.read(frame)
-

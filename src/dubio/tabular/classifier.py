@@ -86,7 +86,9 @@ class Classifier(Labelled, Estimator[Classes]):
         """`[N, K]`, with columns in the order of `classes_`."""
         return self._answer(X, lambda predictive: predictive.probs)
 
-    def predict_set(self, X: Any, level: float = 0.9, *, per_class: bool = False, by: Any = None) -> NDArray[np.bool_]:
+    def predict_set(
+        self, X: Any, level: float = 0.9, *, per_class: bool = False, by: Any = None
+    ) -> NDArray[np.bool_]:
         """Conformal sets, `[N, K]` booleans in the order of `classes_`. None is empty.
 
         With `per_class`, coverage holds for each true class. With `by`, as given to `calibrate`, it
@@ -94,4 +96,3 @@ class Classifier(Labelled, Estimator[Classes]):
         """
         sets = partial(self._fitted().conformal.label_set, level=level, per_class=per_class)
         return self._regions(X, by, sets)
-

@@ -56,7 +56,7 @@ class Date:
         return self.features(torch.tensor(self.style.read(values)[:, None])).numpy()
 
     def features(self, seconds: Tensor) -> Tensor:
-        turns = [seconds / _CYCLES[cycle] for cycle in self.cycles]
+        turns = [seconds / seconds.new_tensor(_CYCLES[cycle]) for cycle in self.cycles]
         angles = [(turn - turn.floor()) * seconds.new_tensor(2 * np.pi) for turn in turns]
         return torch.cat([seconds, *(a.sin() for a in angles), *(a.cos() for a in angles)], 1)
 
@@ -181,7 +181,11 @@ def _category(name: str, values: pd.Series) -> Category:
     # One row cannot teach what its level means, but together such rows teach what rare means.
     own = min(int((counts > 1).sum()), MAX_LEVELS)
     return Category(
-        name, sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS]), exact_case, cells.distinct(values)[1][: 2 * MAX_LEVELS]
+        name,
+        sorted(counts.index[:own]),
+        sorted(counts.index[own:][:MAX_LEVELS]),
+        exact_case,
+        cells.distinct(values)[1][: 2 * MAX_LEVELS],
     )
 
 

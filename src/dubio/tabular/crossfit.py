@@ -116,7 +116,9 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
         held_out_loss(rows, outputs),
         (history.steps.index(history.best_step) + 1) / _CHECKS,
     )
-    return CrossFit(*predictors, *scorers, rows, outputs.cpu(), loss, peak, recipe, time.monotonic() - began)
+    return CrossFit(
+        *predictors, *scorers, rows, outputs.cpu(), loss, peak, recipe, time.monotonic() - began
+    )
 
 
 def _out_of_fold(

@@ -133,10 +133,16 @@ class Encoder:
 
     def linear(self, cells: list[Tensor], limit: int) -> Tensor:
         """Standardised columns with no bend in them, one-hot categories, gap flags and a one."""
-        sizes = {c.name: c.size if isinstance(c, Category) else len(s) for c, s in zip(self.columns, self.scalings, strict=True)}
+        sizes = {
+            c.name: c.size if isinstance(c, Category) else len(s)
+            for c, s in zip(self.columns, self.scalings, strict=True)
+        }
         if sum(sizes.values()) > limit:
             widest = max(sizes, key=sizes.__getitem__)
-            raise ValueError(f"the columns make {sum(sizes.values())} inputs, and the limit is {limit}; {widest!r} makes most")
+            raise ValueError(
+                f"the columns make {sum(sizes.values())} inputs, and the limit is {limit}; "
+                f"{widest!r} makes most"
+            )
         # No training row has a surprise, so a row with one is far from all of them.
         surprises = self.surprises(cells)[:, None]
         parts = [torch.ones_like(surprises), 100 * surprises]
@@ -150,7 +156,9 @@ class Encoder:
 
     def profiles(self, cells: list[Tensor]) -> list[Profile | None]:
         return [
-            None if isinstance(column, Ignored | Text) else Profile.fit(values[:, 0], isinstance(column, Category))
+            None
+            if isinstance(column, Ignored | Text)
+            else Profile.fit(values[:, 0], isinstance(column, Category))
             for column, values in zip(self.columns, cells, strict=True)
         ]
 

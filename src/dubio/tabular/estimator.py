@@ -1,9 +1,8 @@
 """What `Regressor` and `Classifier` share: cross-fitting, calibration and novelty."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from numbers import Integral
 from itertools import count
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar
@@ -12,9 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from dubio import decisions, storage
@@ -25,13 +22,13 @@ from dubio.predictive import Predictive
 from dubio.randomness import private_randomness
 from dubio.tabular import cells, columns
 from dubio.tabular.base import TableEstimator
-from dubio.tabular.profile import Profile
 from dubio.tabular.encoder import Encoder, Layout
 from dubio.tabular.folds import MIN_ROWS, Folds, related_rows
-from dubio.tabular.frames import as_column, as_frame, spelled_as
+from dubio.tabular.frames import as_column, as_frame
 from dubio.tabular.methods import METHODS
 from dubio.tabular.outcomes import Classes, Quantities
 from dubio.tabular.problem import Core, Problem
+from dubio.tabular.profile import Profile
 
 _CHUNK = 8192
 _WILD_WEIGHT = 1e-6
@@ -180,7 +177,9 @@ class Estimator(TableEstimator[Fitted[_Outcomes]]):
         predictive = self.predict_dist(X)
         kept, targets, weight = self._usable_rows(predictive, y, sample_weight, 1)
         observed = self.fitted_.outcomes.observed(targets)
-        conformal = Conformal.fit(predictive[kept], observed, weight, None if by is None else self._groups(X, by)[kept])
+        conformal = Conformal.fit(
+            predictive[kept], observed, weight, None if by is None else self._groups(X, by)[kept]
+        )
         self.fitted_ = replace(self.fitted_, conformal=conformal)
         return self
 

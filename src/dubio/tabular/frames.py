@@ -28,7 +28,10 @@ def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
     named = not all(isinstance(name, int | np.integer) for name in X.columns)
     names = [str(name) if named else f"x{i}" for i, name in enumerate(X.columns)]
     frame = pd.DataFrame(X, copy=False)
-    frame.columns, frame.index = pd.Index(names, dtype=object), pd.RangeIndex(len(frame))
+    frame.columns = pd.Index(names, dtype=object)
+    # Errors name rows by the index, so a batch from a file keeps its row numbers.
+    if frame.index.dtype.kind != "i" or not frame.index.is_monotonic_increasing:
+        frame.index = pd.RangeIndex(len(frame))
     if frame.columns.has_duplicates:
         twice = list(frame.columns[frame.columns.duplicated()].unique())
         raise ValueError(f"more than one column is named {listed(twice)}; rename or drop one")

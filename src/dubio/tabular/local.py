@@ -103,7 +103,9 @@ class Survey:
         found = nearest_apart(self.points, slices, points, slices[first], _NEIGHBOURS)
         raw = _summary(self.metric, means, *found)
         limits = torch.stack([raw.amin(0), raw.amax(0)])
-        near = Neighbourhood(self.metric, points, means, raw.mean(0), raw.std(0).clamp(min=0.1), limits)
+        near = Neighbourhood(
+            self.metric, points, means, raw.mean(0), raw.std(0).clamp(min=0.1), limits
+        )
         return near, near.standardised(raw)
 
 

@@ -126,7 +126,10 @@ class FrozenNetwork:
     def __post_init__(self) -> None:
         """A file may claim any shape. It is believed only if the file's own tensors bear it out."""
         shape, n_waves = self.shape, self.shape.waves * self.layout.n_numbers
-        expected = {"frequencies": (shape.members, 1, n_waves), "gates": (shape.members, 1, self.layout.n_plain)}
+        expected = {
+            "frequencies": (shape.members, 1, n_waves),
+            "gates": (shape.members, 1, self.layout.n_plain),
+        }
         matches = all(self.state[name].shape == size for name, size in expected.items())
         if not (matches and 0 <= shape.waves <= 64 and self.state["stand_ins"].numel()):
             raise ValueError("a network's shape does not match its weights")

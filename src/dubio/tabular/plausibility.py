@@ -1,4 +1,4 @@
-"""A classifier that says how plausible each class is, and whether doubt is ignorance or conflict."""
+"""A classifier that says how plausible each class is, and tells ignorance from conflict."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -41,7 +41,9 @@ class Evidence:
     def counts(self, x: Tensor) -> Tensor:
         one_hot = torch.nn.functional.one_hot(self.positions).double()
         size, reach = max((1 << 22) // len(self.design), 1), self.radius * (1 + 1e-6) + 1e-6
-        return torch.cat([(torch.cdist(rows, self.design) <= reach).double() @ one_hot for rows in x.split(size)])
+        return torch.cat(
+            [(torch.cdist(rows, self.design) <= reach).double() @ one_hot for rows in x.split(size)]
+        )
 
 
 class PlausibilityClassifier(Labelled, TableEstimator[Evidence]):
@@ -73,14 +75,22 @@ class PlausibilityClassifier(Labelled, TableEstimator[Evidence]):
         frame, named = as_frame(X)
         kept, targets, _ = self._usable_rows(frame, y, None, 2)
         outcomes, frame = self._infer_outcomes(targets), frame[kept]
-        encoder = Encoder.fit(frame, named, self._categorical(frame), self.dialect or cells.Dialect(), {})
-        design, positions = encoder.linear(encoder.read(frame), _MAX_WEIGHTS), outcomes.latent(targets)[0]
+        encoder = Encoder.fit(
+            frame, named, self._categorical(frame), self.dialect or cells.Dialect(), {}
+        )
+        design, positions = (
+            encoder.linear(encoder.read(frame), _MAX_WEIGHTS),
+            outcomes.latent(targets)[0],
+        )
         weights, radius = None, self.radius or 0.0
         if self.model == "logistic":
             signs = signs_of(positions, len(outcomes.labels))
             weights = torch.stack([plausibility.most_likely(design, own) for own in signs])
         elif not radius:
-            some, k = design[:: len(design) // 1000 + 1], min(int(len(design) ** 0.5) + 1, len(design))
+            some, k = (
+                design[:: len(design) // 1000 + 1],
+                min(int(len(design) ** 0.5) + 1, len(design)),
+            )
             radius = float(nearest(some, design, k)[0][:, -1].median().sqrt())
         rows = {"used": len(frame), "left out": int((~kept).sum())}
         self.fitted_ = Evidence(encoder, outcomes, design, positions, weights, radius, rows)
@@ -93,7 +103,9 @@ class PlausibilityClassifier(Labelled, TableEstimator[Evidence]):
             counts = fitted.counts(x)
             support = plausibility.support_from_counts(counts, counts.sum(1, keepdim=True) - counts)
             return Plausibility(support.numpy())
-        problems = list(zip(signs_of(fitted.positions, len(self.classes_)), fitted.weights, strict=True))
+        problems = list(
+            zip(signs_of(fitted.positions, len(self.classes_)), fitted.weights, strict=True)
+        )
         sides = [(*problem, x) for problem in problems]
         sides = [(*problems[0], -x), *sides] if len(problems) == 1 else sides
         supports = [plausibility.logistic_support(fitted.design, *side) for side in sides]
@@ -113,7 +125,7 @@ class PlausibilityClassifier(Labelled, TableEstimator[Evidence]):
         return self.classes_[positions]
 
     def predict_frame(self, X: Any, level: float = 0.9) -> pd.DataFrame:
-        """Every answer about each row, as `dubio predict` writes them. It has no use for `level`."""
+        """Every answer about each row, as `dubio predict` writes them. `level` is unused."""
         found, labels = self.plausibility(X), self.classes_.tolist()
         answers = {"pred": self.predict(X)}
         answers |= {f"support_{label}": s for label, s in zip(labels, found.support.T, strict=True)}

@@ -78,9 +78,7 @@ class Problem:
 
     def time_left(self) -> float | None:
         """The seconds until the deadline, but never none at all."""
-        return (
-            None if self.deadline is None else max(self.deadline - time.monotonic(), 0.05)
-        )
+        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.05)
 
     def has_time_for(self, seconds: float) -> bool:
         return (self.time_left() or seconds) >= seconds

@@ -36,7 +36,9 @@ class Profile:
 
     def bins(self, values: Tensor) -> Tensor:
         if self.categorical:
-            matches = torch.cat([values[:, None] == self.marks, torch.ones_like(values).bool()[:, None]], 1)
+            matches = torch.cat(
+                [values[:, None] == self.marks, torch.ones_like(values).bool()[:, None]], 1
+            )
             bins = matches.byte().argmax(1)
         else:
             bins = torch.bucketize(values.contiguous(), self.marks)

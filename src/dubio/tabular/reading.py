@@ -3,26 +3,29 @@
 import io
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile
 from typing import IO, Any
 from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
 
-from dubio.checks import listed
 from dubio.storage import PathLike
 from dubio.tabular import cells, columns
 from dubio.tabular.frames import MAX_COLUMNS
+from dubio.tabular.grids import under_header
+
+Frames = Generator[pd.DataFrame, None, None]
 
 BATCH_ROWS = 65_536
-MAX_ROW_BYTES = 2_000_000
+_SNIFFED_BYTES = 8000
 PARQUET, JSON_LINES = (".parquet", ".pq"), (".jsonl", ".ndjson")
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_WORKBOOKS = (".xlsx", ".xlsm")
 _BLOCK = 1 << 20
 
 
@@ -55,25 +58,25 @@ def settled_dialect(frame: pd.DataFrame, dialect: cells.Dialect) -> cells.Dialec
     return dialect
 
 
-def read_batches(path: PathLike) -> Iterator[pd.DataFrame]:
+def read_batches(path: PathLike) -> Frames:
     """At least one batch, with rows numbered from zero throughout. "-" is standard input."""
     source = Path(path)
     if str(path) != "-" and not source.exists():
         raise FileNotFoundError(f"there is no file at {path}")
     suffixes = {suffix.lower() for suffix in source.suffixes[-2:]}
-    frames: Iterator[pd.DataFrame]
+    has_names = True
     if source.is_dir() or source.suffix.lower() in PARQUET:
-        frames = chain.from_iterable(read_piece(*piece) for piece in parquet_pieces(source))
-    elif source.suffix.lower() in _WORKBOOKS:
-        frames = _under_header(_sheet(source), source)
+        frames: Frames = (rows for piece in parquet_pieces(source) for rows in read_piece(*piece))
     elif not suffixes.isdisjoint(JSON_LINES):
         frames = _json_lines(source)
     else:
-        frames = _under_header(_separated(source), source)
+        frames = (_sheet if source.suffix.lower() in _WORKBOOKS else _separated)(source)
+        has_names = False
     start = 0
-    for frame in frames:
-        frame.index = pd.RangeIndex(start, start := start + len(frame))
-        yield frame
+    with closing(frames):
+        for frame in frames if has_names else under_header(frames, source):
+            frame.index = pd.RangeIndex(start, start := start + len(frame))
+            yield frame
 
 
 def parquet_pieces(source: Path) -> list[tuple[Path, Path, list[int]]]:
@@ -112,60 +115,64 @@ def _exact_type(kind: pa.DataType) -> Any:
     )
 
 
-def _sheet(source: Path) -> Iterator[pd.DataFrame]:
-    from python_calamine import CalamineError
-
-    with _explained(source, "a workbook", CalamineError):
-        yield pd.read_excel(source, header=None, dtype=object, na_filter=False, engine="calamine")
-
-
-def _json_lines(source: Path) -> Iterator[pd.DataFrame]:
-    with _as_utf8(source, "JSON Lines") as (database, path):
-        rows = database.sql("from read_json(?, format='nd', sample_size=-1)", params=[path])
-        for batch in rows.to_arrow_reader(BATCH_ROWS):
-            yield batch.to_pandas(types_mapper=_exact_type)
+def _sheet(source: Path) -> Frames:
+    # openpyxl warns of styles and extensions that it skips, which hold no values.
+    with _explained(source, "a workbook", Exception), warnings.catch_warnings(action="ignore"):
+        grid = pd.read_excel(source, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    yield grid
 
 
-def _separated(source: Path) -> Iterator[pd.DataFrame]:
+def _json_lines(source: Path) -> Frames:
+    exact = {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True}
+    with _as_text(source) as text, _explained(source, "JSON Lines", ValueError):
+        names = None
+        for frame in pd.read_json(text, lines=True, chunksize=BATCH_ROWS, **exact):
+            if names is not None and len(late := frame.columns.difference(names)):
+                raise ValueError(f"the key {late[0]!r} first appears after row {BATCH_ROWS:,}")
+            names = frame.columns if names is None else names
+            yield frame.reindex(columns=names)
+
+
+def _separated(source: Path) -> Frames:
     """Every line, the header among them, so that no guess can skip a row."""
-    options = f"""quote='"', comment='', all_varchar=true, max_line_size={MAX_ROW_BYTES}"""
-    with _as_utf8(source, "CSV") as (database, path):
-        sniffed = f"select Delimiter from sniff_csv(?, {options}, ignore_errors=true)"
-        separator = database.execute(sniffed, [path]).fetchone()[0]
-        options += ", delim=?, header=false, skip=0, null_padding=true, parallel=false"
-        rows = database.sql(f"from read_csv(?, {options})", params=[path, separator])
-        for batch in rows.to_arrow_reader(BATCH_ROWS):
-            frame = batch.to_pandas(types_mapper=_exact_type)
+    from clevercsv import Detector
+
+    with _as_text(source) as text, _explained(source, "CSV", pd.errors.ParserError):
+        lines = text.readlines(_SNIFFED_BYTES)
+        lines += islice(text, max(5 - len(lines), 0))
+        found = Detector().detect("".join(lines)[: 8 * _SNIFFED_BYTES], delimiters=list(",;\t|"))
+        separator = (found and found.delimiter) or ","
+        # Quoted separators make this too many, and the empty columns are dropped later.
+        width = min(max(line.count(separator) for line in lines) + 2, MAX_COLUMNS + 2)
+        text.seek(0)
+        options = {"dtype": "string[pyarrow]", "na_filter": False, "skip_blank_lines": False}
+        for frame in pd.read_csv(
+            text, sep=separator, names=range(width), chunksize=BATCH_ROWS, **options
+        ):
+            if not isinstance(frame.index, pd.RangeIndex) or frame.shape[1] > MAX_COLUMNS + 1:
+                raise ValueError(f"{source} has too many columns; the limit is {MAX_COLUMNS:,}")
             frame.attrs["separator"] = separator
             yield frame
 
 
 @contextmanager
-def _as_utf8(source: Path, kind: str) -> Iterator[tuple[Any, str]]:
-    """A database, and an uncompressed UTF-8 copy of the file with plain line ends."""
-    import duckdb
+def _as_text(source: Path) -> Iterator[IO[str]]:
+    """The file uncompressed and decoded. Its first block that is not ASCII tells the encoding."""
     from charset_normalizer import from_bytes
 
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(TemporaryDirectory(prefix="dubio-")))
-        stack.enter_context(_explained(source, kind, duckdb.Error, UnicodeError, EOFError))
-        raw = stack.enter_context((folder / "raw").open("w+b"))
+    with TemporaryFile() as raw, _explained(source, "text", UnicodeError):
         _unpack(source, raw)
+        if not raw.tell():
+            raise ValueError(f"{source} is empty")
         raw.seek(0)
         blocks = iter(lambda: raw.read(_BLOCK) + raw.readline(_BLOCK), b"")
         telling = next((b for b in blocks if not b.isascii() or b"\0" in b), b"")
-        if telling.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in telling:
-            telling = telling[:4096]
+        telling = telling[:4096] if b"\0" in telling else telling
         match = from_bytes(telling, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=9).best()
         if match is None or "\0" in str(match):
             raise ValueError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252")
         raw.seek(0)
-        text = io.TextIOWrapper(raw, match.encoding.replace("utf_8", "utf_8_sig"))
-        with (folder / "text").open("w", encoding="utf-8", newline="\n") as copy:
-            shutil.copyfileobj(text, copy)
-        if (folder / "text").stat().st_size == 0:
-            raise ValueError(f"{source} is empty")
-        yield stack.enter_context(duckdb.connect()), str(folder / "text")
+        yield io.TextIOWrapper(raw, match.encoding.replace("utf_8", "utf_8_sig"), newline="")
 
 
 def _unpack(source: Path, copy: IO[bytes]) -> None:
@@ -184,47 +191,5 @@ def _explained(source: Path, kind: str, *errors: type[Exception]) -> Iterator[No
     try:
         yield
     except errors as error:
-        cause = " ".join(str(error).split("Possible")[0].split())[:200]
+        cause = " ".join(str(error).split())[:200]
         raise ValueError(f"cannot read {source} as {kind}: {cause}") from None
-
-
-def _under_header(grids: Iterator[pd.DataFrame], source: Path) -> Iterator[pd.DataFrame]:
-    """Find the header below any title, and leave out empty rows and unnamed empty columns."""
-    top = next(grids, pd.DataFrame())
-    if top.shape[1] > MAX_COLUMNS:
-        raise ValueError(f"{source} has {top.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}")
-    filled = _filled(top.iloc[:100]).sum(axis=1).to_numpy()
-    if not filled.any():
-        raise ValueError(f"{source} is empty")
-    header = int((filled > filled.max() / 2).argmax())
-    if filled.max() == 2 and header and _filled(top.iloc[header - 1 :][:1]).iloc[0, -1]:
-        header -= 1  # A two-column table whose first column is an unnamed index.
-    names = [" ".join(str(name).split()) if pd.notna(name) else "" for name in top.iloc[header]]
-    last = max(position for position, name in enumerate(names) if name)
-    used = _filled(top.iloc[header:]).any().to_numpy()
-    kept = [i for i, name in enumerate(names) if name or (used[i] and i < last)]
-    labels = pd.Index([names[i] or f"Unnamed: {i}" for i in kept], dtype=object)
-    if labels.has_duplicates:
-        twice = listed(list(labels[labels.duplicated()].unique()))
-        raise ValueError(f"{source} has more than one column named {twice}; rename or drop one")
-    for grid in chain([top.iloc[header + 1 :]], grids):
-        present = _filled(grid)
-        stray = present.drop(columns=grid.columns[kept]).any(axis=1)
-        if stray.any():
-            row = ", ".join(map(str, grid[stray].iloc[0].dropna()))[:80]
-            raise ValueError(
-                f"{source} has a row with more cells than the header has names ({row}); "
-                "name the column, or quote cells that hold the separator"
-            )
-        rows = present.any(axis=1)
-        # With one column, or no values at all, an empty row is the only way to write a gap.
-        rows |= len(kept) == 1 or ((grid.index[:1] == header + 1).any() and not rows.any())
-        yield grid.loc[rows.to_numpy()].iloc[:, kept].set_axis(labels, axis=1)
-
-
-def _filled(grid: pd.DataFrame) -> pd.DataFrame:
-    marks = {
-        name: values.astype("string[pyarrow]").str.strip().fillna("").ne("").to_numpy(bool)
-        for name, values in grid.items()
-    }
-    return pd.DataFrame(marks, index=grid.index)

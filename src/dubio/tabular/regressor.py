@@ -68,7 +68,9 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
         With `side` "lower" or "upper", that bound alone holds at `level` and the other end is open.
         With `by`, as given to `calibrate`, coverage holds within each group.
         """
-        return self._regions(X, by, partial(self._fitted().conformal.interval, level=level, side=side))
+        return self._regions(
+            X, by, partial(self._fitted().conformal.interval, level=level, side=side)
+        )
 
     @property
     def targets_(self) -> dict[str, str]:

@@ -74,10 +74,11 @@ class Scaling:
 
     def __call__(self, values: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Numbers, flags and codes."""
-        gaps = values.isnan()
+        # As tensors, because an exported graph would round plain numbers to float32.
+        gaps, centre = values.isnan(), values.new_tensor(self.centre)
         if self.flags_gaps:
-            values = values.masked_fill(gaps, self.centre)
-        scaled = _SQUASH * ((values - self.centre) / (self.spread * _SQUASH)).asinh()
+            values = values.where(~gaps, centre)
+        scaled = _SQUASH * ((values - centre) / values.new_tensor(self.spread * _SQUASH)).asinh()
         numbers, flags = ([], [scaled]) if self.binary else ([scaled], [])
         if self.flags_gaps:
             flags.append(gaps.to(values))

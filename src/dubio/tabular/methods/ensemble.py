@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.predictive import Predictive, RegressionPredictive
 from dubio.storage import storable
 from dubio.tabular.crossfit import CrossFit, Recipe, cross_fit
 from dubio.tabular.local import Neighbourhood, Survey
