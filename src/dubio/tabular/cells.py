@@ -4,6 +4,7 @@ Each distinct value is read once, so the cost follows the distinct values and no
 """
 
 import re
+import unicodedata
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,7 @@ from dubio.storage import storable
 Floats = NDArray[np.float64]
 
 _GAPS = {"", "?", "-", "--", ".", "n/a", "#n/a", "na", "n.a.", "nan", "nat", "<na>", "null"}
-_GAPS_AMONG_NUMBERS = _GAPS | {"none", "missing", "unknown"}
+_GAPS_AMONG_NUMBERS = _GAPS | {"none", "missing", "unknown", "#div/0!", "#value!", "#num!", "#ref!"}
 _TRUTH = {"true": "1", "false": "0"}
 _UNITS = re.compile(r"[$€£¥₹%]")
 _NUMBER = {
@@ -112,9 +113,8 @@ def distinct(values: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
 def keys(values: pd.Series, *, exact_case: bool = False) -> tuple[NDArray[np.intp], list[str]]:
     """Like `distinct`, but 3, 3.0 and " 3" are one key, as are "Red" and "red". The last is ""."""
     codes, texts = distinct(values)
-    folded = (
-        re.sub(r"^(-?\d+)\.0+$", r"\1", text if exact_case else text.casefold()) for text in texts
-    )
+    folded = (unicodedata.normalize("NFKC", t if exact_case else t.casefold()) for t in texts)
+    folded = (re.sub(r"^(-?\d+)\.0+$|(?<=[^\W\d]{3})\.$", r"\1", text) for text in folded)
     return codes, [_TRUTH.get(key, key) for key in folded] + [""]
 
 
@@ -210,7 +210,7 @@ def _plain_numbers(values: pd.Series, decimal: str) -> Floats | None:
 
 
 def _number(text: str, decimal: str) -> float | None:
-    text = text.casefold()
+    text = unicodedata.normalize("NFKC", text).casefold()
     if text in _GAPS_AMONG_NUMBERS:
         return np.nan
     if text.lstrip("+-") in ("inf", "infinity"):

@@ -1,5 +1,6 @@
 """NumPy, pandas and polars tables, as one pandas frame with text for column names."""
 
+import unicodedata
 from collections.abc import Collection
 from typing import Any
 
@@ -81,7 +82,7 @@ def spelled_as(name: str, present: Collection[str], source: str) -> str:
 
 
 def _name_key(name: str) -> str:
-    return " ".join(name.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def as_array(values: Any) -> Any:
