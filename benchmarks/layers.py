@@ -27,7 +27,7 @@ def lines(options):
         outputs = 1 + case % 2
         layer = DenseVariational(1, outputs, prior=10.0) if case >= 2 else nn.Linear(1, outputs)
         model = dubio.Model(layer, Normal(1.0 if outputs == 1 else "predicted", beta=0))
-        seconds = timed(dubio.fit, model, x, y, steps=1000, batch_size=150, lr=0.1, seed=0)[1]
+        seconds = timed(dubio.fit, model, x, y, steps=800, batch_size=150, lr=0.1, seed=0)[1]
         nll = -model.likelihood.log_prob(model.outputs(x), y).mean()
         rows[case + 1] = {
             "loss": float(nll + (layer.kl().detach() / len(x) if case >= 2 else 0)),

@@ -24,7 +24,7 @@ def normal(predicted):
     if not predicted:
         return layers.DistributionLambda(lambda t: tfd.Normal(t, 1.0))
     return layers.DistributionLambda(
-        lambda t: tfd.Normal(t[..., :1], 1e-5 + tf.nn.softplus(t[..., 1:] / 20))
+        lambda t: tfd.Normal(t[..., :1], 1e-5 + tf.nn.softplus(t[..., 1:]))
     )
 
 
@@ -44,7 +44,7 @@ def weights(spread):
 
 
 def line(outputs, uncertain):
-    first = keras.layers.Dense(outputs)
+    first = keras.layers.Dense(outputs, kernel_initializer="zeros")
     if uncertain:
         first = layers.DenseVariational(
             outputs, weights(True), weights(False), kl_weight=1 / len(x)

@@ -14,9 +14,9 @@ from dubio.randomness import private_randomness
 
 Output = Tensor | Latent
 
-# Input values times draws in one pass. Past this, the draws' activations fall out of cache.
+# Values times draws in one pass. Past this, the draws' activations fall out of cache.
 _VALUES_PER_PASS = 1 << 20
-_MIN_ROWS = 16
+_MIN_ROWS = 4
 
 
 class Opinions:
@@ -40,9 +40,19 @@ class Opinions:
     def __call__(self, x: batches.Inputs) -> Output:
         if self.draws is None:
             return self.whole(x)
-        cost = max(batches.first(x)[:1].numel(), 32) * self.draws.count
-        size = max(_VALUES_PER_PASS * (16 if self.anchor.is_cuda else 1) // cost, _MIN_ROWS)
-        return gather([self.whole(part) for part in batches.chunks(x, size)])
+        x, parts, done = batches.moved(x, self.anchor), list[Output](), 0
+        while not parts or done < batches.count(x):
+            size = self._rows_per_pass(self.draws, batches.first(x))
+            parts.append(self.whole(batches.take(x, slice(done, done + size))))
+            done += size
+        return gather(parts)
+
+    def _rows_per_pass(self, draws: context.Draws, x: Tensor) -> int:
+        """Until a pass shows where the draws begin, they are taken to begin at the input."""
+        per_row = context.cost_of(x.shape, x.shape[1:].numel())
+        cost = max(draws.widest or per_row, 32) * draws.count
+        budget = _VALUES_PER_PASS * (16 if self.anchor.is_cuda else 1)
+        return max(min(budget // cost, budget // max(per_row, 1)), _MIN_ROWS)
 
     def whole(self, x: batches.Inputs) -> Output:
         """In one pass. Draws vary slowest, and then members."""

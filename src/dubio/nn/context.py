@@ -50,6 +50,7 @@ class Draws:
     n_rows: int = 0
     index: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.long))
     calls: int = 0
+    widest: int = 0
     vectorised: bool = True
 
     def of(self, layer: nn.Module) -> Tensor:
@@ -64,6 +65,7 @@ class Draws:
         # Rows come second after members, or after time. Heads may be folded in with the rows.
         second = len(shape) > 2 and (self.stacked or (shape[0] % n_rows and shape[1] == n_rows))
         axis, each = (1, 1) if second else (0, 1 if shape[0] % n_rows else shape[0] // n_rows)
+        self.widest = max(self.widest, cost_of(like.shape, like.numel() // (shape[1] if second else n_rows) if like.numel() else 0))
         key: Any = 0
         for dim, size in enumerate(shape):
             own = max(each, 1) if dim == axis else size
@@ -92,6 +94,11 @@ class Draws:
             except RuntimeError:  # Branching on values, or writing in place, needs a loop.
                 self.vectorised = False
         return [torch.stack(parts) for parts in zip(*map(one, indices), strict=True)]
+
+
+def cost_of(shape: torch.Size, values_per_row: int) -> int:
+    """Images count several times over, because the layers after them add channels."""
+    return values_per_row * (6 if len(shape) >= 4 else 1)
 
 
 _CURRENT: ContextVar[Pass | None] = ContextVar("dubio_pass", default=None)

@@ -21,7 +21,7 @@ from dubio.training.data import Stream, WeightedBatch
 
 State = dict[str, Tensor]
 
-_WARM_UP = 0.05
+_WARM_UP, _CLIPPED, _MAX_EARLY_NORM = 0.05, 0.2, 30.0
 _MAX_RECOVERIES = 5
 
 
@@ -51,6 +51,7 @@ class Plan:
     patience: int
     averaging: float
     time_limit: float | None
+    clips: bool
 
 
 class Run:
@@ -110,7 +111,7 @@ class Run:
         share = min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP) + 0.01)
         for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
             group["lr"] = peak * share * 0.1**self.history.recoveries
-        loss: Any = self.optimizer.step(partial(self._gradient, next(self.stream)))
+        loss: Any = self.optimizer.step(partial(self._gradient, next(self.stream), self.plan.clips and done < _CLIPPED))
         if self.plan.averaging:
             # Early on the average forgets quickly, so that the random start leaves no trace.
             decay = min(self.plan.averaging, (step - 1) / (step + 3))
@@ -118,7 +119,7 @@ class Run:
                 torch._foreach_lerp_(self.averaged, self.live, 1 - decay)  # type: ignore[arg-type]
         return loss.detach()
 
-    def _gradient(self, batch: WeightedBatch) -> Any:
+    def _gradient(self, batch: WeightedBatch, clip: bool) -> Any:
         for parameter in self.live:
             parameter.grad = None
         x, y, weight, whole = batch
@@ -129,6 +130,9 @@ class Run:
             loss = loss.detach()
             gradients = [p.grad for p in self.live if p.grad is not None]
             distributed.average_in_place([loss, *gradients], weight=len(y))
+        if clip:
+            # A poor start gives huge gradients, which Adam would remember for the whole run.
+            torch.nn.utils.clip_grad_norm_(self.live, _MAX_EARLY_NORM)
         return loss
 
     def _check(

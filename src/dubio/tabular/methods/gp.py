@@ -112,7 +112,7 @@ def _regression(problem: Problem, x: Tensor, y: Tensor) -> tuple[Posterior, Late
 def _exact_classes(problem: Problem, x: Tensor, signs: Tensor) -> Trained:
     folds, latents = problem.folds, []
     some = torch.randperm(len(x))[: int((_CLASS_SEARCH_WORK / len(signs)) ** (1 / 3))]
-    prior = gp.class_prior(x[some], signs[:, some], None, "probit", "laplace")
+    prior = gp.class_prior(x[some], signs[:, some], None, "probit", "laplace", pull=0.1)
     for fold in range(folds.count):
         rows = folds.trains(torch.tensor([fold]))[:, 0]
         own = gp.classify(prior, x[rows], signs[:, rows], "probit", "ep")[0]
