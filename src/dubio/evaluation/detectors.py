@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from dubio import batches, storage
 from dubio.checks import as_tensor, check_finite, check_level
-from dubio.inference.features import last_linear, run, watching
+from dubio.inference.features import last_linear, run, second_convolution, watching
 from dubio.neighbours import nearest
 from dubio.randomness import new_generator
 
@@ -23,9 +23,11 @@ _BATCH = 256
 class Detector(ABC):
     """`network` may be None, and the inputs are then features, or logits, already.
 
-    Features are the outputs of the named `layers`, averaged over space or tokens. The default is
-    the input of the last linear layer.
+    Features are the outputs of the named `layers`, averaged over tokens, or as each channel's mean
+    and spread over space. The default is the input of the last linear layer.
     """
+
+    looks_early = False
 
     def __init__(
         self,
@@ -95,15 +97,21 @@ class Detector(ABC):
     def _features(self, x: batches.Inputs) -> list[Tensor]:
         if self.network is None:
             return [as_tensor(x).flatten(1)]
-        if not self.layers and "head" not in self.state:
-            self.state["head"] = last_linear(self.network, x)
-        layers = [self.network.get_submodule(name) for name in self.layers or [self.state["head"]]]
-        with watching(layers) as calls:
+        if not self.layers and "inputs_of" not in self.state:
+            early = second_convolution(self.network, x) if self.looks_early else []
+            self.state["inputs_of"] = [*early, last_linear(self.network, x)]
+        layers = [
+            self.network.get_submodule(name) for name in self.layers or self.state["inputs_of"]
+        ]
+
+        def keep(first: Tensor, output: Any) -> Tensor:
+            return _pooled(batches.output_of(output) if self.layers else first, x)
+
+        # Pooled at once, before a later layer can overwrite them in place.
+        with watching(layers, keep) as calls:
             run(self.network, x)
-        seen = {
-            layer: batches.output_of(out) if self.layers else first for layer, first, out in calls
-        }
-        return [_pooled(seen[layer], x) for layer in layers]
+        seen = {layer: features for layer, features, _ in calls}
+        return [seen[layer] for layer in layers]
 
     def _batches(self, data: Any, y: Any) -> Iterator[tuple[list[Tensor], Tensor]]:
         if hasattr(data, "shape") or y is not None:
@@ -199,8 +207,15 @@ def _positions(y: Any) -> Tensor:
 
 
 def _pooled(features: Tensor, x: batches.Inputs) -> Tensor:
-    if features.ndim != 3:
-        return features if features.ndim == 2 else features.flatten(2).mean(2)
+    if features.ndim == 2:
+        return features.clone()
+    if features.ndim > 3:
+        space = list(range(2, features.ndim))
+        mean = features.mean(space)
+        if features.shape[2:].numel() == 1:
+            return mean
+        variance = features.square().mean(space) - mean.square()
+        return torch.cat([mean, variance.clamp(min=1e-12).sqrt()], 1)
     mask = x.get("attention_mask") if hasattr(x, "get") else None
     if mask is None or mask.shape != features.shape[:2]:
         return features.mean(1)

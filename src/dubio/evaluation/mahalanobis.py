@@ -20,7 +20,8 @@ class Mahalanobis(Detector):
     """Each class is a Gaussian with a shared covariance. Rows without labels are one class.
 
     The score is the squared distance. Several layers' scores are each divided by their number of
-    features and added, which needs no outliers to tune on.
+    features and the largest counts, which needs no outliers to tune on. For a convolutional
+    network the default adds the first block's output, where noise and attacks show most.
 
     Args:
         relative: Subtract the distance under one Gaussian of all rows (Ren et al. 2021).
@@ -29,6 +30,8 @@ class Mahalanobis(Detector):
             depends on the rows and features (Chen et al. 2010).
         perturbation: First move each input this far toward its nearest class.
     """
+
+    looks_early = True
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class Mahalanobis(Detector):
         ):
             score = _nearest(features, *own) - sum(_nearest(features, *g) for g in background)
             scores.append(score if len(self.state["gaussians"]) == 1 else score / features.shape[1])
-        return torch.stack(scores).sum(0)
+        return torch.stack(scores).amax(0)
 
 
 def _nearest(features: Tensor, centre: Tensor, whitening: Tensor, means: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Looking inside a trained network without changing it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,12 +16,14 @@ def anchor_of(network: nn.Module) -> Tensor:
 
 
 @contextmanager
-def watching(layers: Sequence[nn.Module]) -> Iterator[list[tuple[nn.Module, Tensor, Any]]]:
-    """Collect each call of these layers, in order, as (layer, first input, output)."""
+def watching(
+    layers: Sequence[nn.Module], keep: Callable[[Any, Any], Any] = lambda first, _: first
+) -> Iterator[list[tuple[nn.Module, Tensor, Any]]]:
+    """Collect each call of these layers, in order, as (layer, `keep(first input, output)`, output)."""
     calls: list[tuple[nn.Module, Tensor, Any]] = []
 
     def record(layer: nn.Module, inputs: Any, output: Any) -> None:
-        calls.append((layer, inputs[0] if inputs else None, output))  # type: ignore[arg-type]
+        calls.append((layer, keep(inputs[0] if inputs else None, output), output))
 
     with ExitStack() as stack:
         for layer in layers:
@@ -37,14 +39,23 @@ def run(network: nn.Module, x: batches.Inputs) -> Any:
 
 def last_linear(network: nn.Module, x: batches.Inputs) -> str:
     """The name of the last `nn.Linear` to run."""
+    if not (names := _in_order(network, x, nn.Linear)):
+        raise ValueError("the network runs no nn.Linear layer, so its last layer cannot be found")
+    return names[-1]
+
+
+def second_convolution(network: nn.Module, x: batches.Inputs) -> list[str]:
+    """The name of the second `nn.Conv2d` to run, whose input the first block made; if any."""
+    return _in_order(network, x, nn.Conv2d)[1:2]
+
+
+def _in_order(network: nn.Module, x: batches.Inputs, kind: type) -> list[str]:
     names: dict[nn.Module, str] = {
-        layer: name for name, layer in network.named_modules() if isinstance(layer, nn.Linear)
+        m: name for name, m in network.named_modules() if isinstance(m, kind)
     }
     with torch.no_grad(), watching(list(names)) as calls:
         run(network, batches.take(x, slice(2)))
-    if not calls:
-        raise ValueError("the network runs no nn.Linear layer, so its last layer cannot be found")
-    return names[calls[-1][0]]
+    return [names[layer] for layer, _, _ in calls]
 
 
 def features_and_output(network: nn.Module, name: str, x: batches.Inputs) -> tuple[Tensor, Tensor]:

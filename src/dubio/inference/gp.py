@@ -186,7 +186,8 @@ def class_prior(
     kernel: Kernel | None,
     link: str,
     inference: str,
-    optimize: bool = True, pull: float = 0.0,
+    optimize: bool = True,
+    pull: float = 0.0,
 ) -> Prior:
     prior = Prior(x, signs[0], kernel, "zero", noise=1.0)
     approximate = classes.laplace if inference == "laplace" else classes.propagate
@@ -200,7 +201,14 @@ def class_prior(
 
     if optimize:
         search(
-            prior, prior.kernel, evidence, x, _CLASS_VARIANCE, tolerance=0.01 + pull, fine=False, pull=pull
+            prior,
+            prior.kernel,
+            evidence,
+            x,
+            _CLASS_VARIANCE,
+            tolerance=0.01 + pull,
+            fine=False,
+            pull=pull,
         )
     else:
         prior.kernel.adapt(spread_of(x), _CLASS_VARIANCE)

@@ -65,7 +65,12 @@ class Draws:
         # Rows come second after members, or after time. Heads may be folded in with the rows.
         second = len(shape) > 2 and (self.stacked or (shape[0] % n_rows and shape[1] == n_rows))
         axis, each = (1, 1) if second else (0, 1 if shape[0] % n_rows else shape[0] // n_rows)
-        self.widest = max(self.widest, cost_of(like.shape, like.numel() // (shape[1] if second else n_rows) if like.numel() else 0))
+        self.widest = max(
+            self.widest,
+            cost_of(
+                like.shape, like.numel() // (shape[1] if second else n_rows) if like.numel() else 0
+            ),
+        )
         key: Any = 0
         for dim, size in enumerate(shape):
             own = max(each, 1) if dim == axis else size

@@ -103,7 +103,13 @@ def fit(
             or min(max(100 * stream.n_batches, 2000), 20_000)
         )
         plan = Plan(
-            steps, min(checks or epochs or _AUTO_CHECKS, steps), patience, averaging, time_limit, optimizer is None)
+            steps,
+            min(checks or epochs or _AUTO_CHECKS, steps),
+            patience,
+            averaging,
+            time_limit,
+            optimizer is None,
+        )
         run = Run(model, _optimizer(model, optimizer, lr), stream, plan)
         model.conformal, model.temperature = None, 1.0
         if path is not None and saved is not None:

@@ -111,7 +111,9 @@ class Run:
         share = min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP) + 0.01)
         for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
             group["lr"] = peak * share * 0.1**self.history.recoveries
-        loss: Any = self.optimizer.step(partial(self._gradient, next(self.stream), self.plan.clips and done < _CLIPPED))
+        loss: Any = self.optimizer.step(
+            partial(self._gradient, next(self.stream), self.plan.clips and done < _CLIPPED)
+        )
         if self.plan.averaging:
             # Early on the average forgets quickly, so that the random start leaves no trace.
             decay = min(self.plan.averaging, (step - 1) / (step + 3))
