@@ -1,5 +1,6 @@
 """Uncertainty for a small CNN trained on Fashion-MNIST, with MNIST digits as strange inputs."""
 
+import copy
 import gzip
 import os
 from functools import cache
@@ -122,7 +123,9 @@ def likelihood(options):
 def speed(options):
     from laplace import Laplace
 
-    network, data = trained(0), DataLoader(TensorDataset(*fashion("train", 20_000)), 256)
+    # laplace-torch cannot take channels-last weights, so every timing uses the default layout.
+    network = copy.deepcopy(trained(0)).to(memory_format=torch.contiguous_format)
+    data = DataLoader(TensorDataset(*fashion("train", 20_000)), 256)
 
     def peer(structure):
         fitted = Laplace(network, "classification", "last_layer", structure)

@@ -19,7 +19,7 @@ def anchor_of(network: nn.Module) -> Tensor:
 def watching(
     layers: Sequence[nn.Module], keep: Callable[[Any, Any], Any] = lambda first, _: first
 ) -> Iterator[list[tuple[nn.Module, Tensor, Any]]]:
-    """Collect each call of these layers, in order, as (layer, `keep(first input, output)`, output)."""
+    """Collect each call of these layers, in order: (layer, `keep(input, output)`, output)."""
     calls: list[tuple[nn.Module, Tensor, Any]] = []
 
     def record(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -50,7 +50,7 @@ def second_convolution(network: nn.Module, x: batches.Inputs) -> list[str]:
 
 
 def _in_order(network: nn.Module, x: batches.Inputs, kind: type) -> list[str]:
-    names: dict[nn.Module, str] = {
+    names: dict[Any, str] = {
         m: name for name, m in network.named_modules() if isinstance(m, kind)
     }
     with torch.no_grad(), watching(list(names)) as calls:

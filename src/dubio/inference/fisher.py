@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector
 
 from dubio.checks import check_choice, check_level, listed
 from dubio.inference import curvature
@@ -111,7 +110,7 @@ def fisher_information(
     check_choice("structure", structure, curvature.STRUCTURES[1:])
     network, likelihood, empirical = model.network, model.likelihood, kind == "empirical"
     curvature.check_plain(model, "fisher_information")
-    estimates = parameters_to_vector(network.parameters()).detach().double()
+    estimates = torch.cat([p.detach().flatten() for p in network.parameters()]).double()
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
     with torch.no_grad():
         if structure == "kron":

@@ -54,6 +54,7 @@ class CrossFit:
     peak: float
     recipe: Recipe
     seconds: float
+    noise_share: Tensor | None
 
 
 def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> CrossFit:
@@ -117,8 +118,7 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
         (history.steps.index(history.best_step) + 1) / _CHECKS,
     )
     return CrossFit(
-        *predictors, *scorers, rows, outputs.cpu(), loss, peak, recipe, time.monotonic() - began
-    )
+        *predictors, *scorers, rows, outputs.cpu(), loss, peak, recipe, time.monotonic() - began, _noise_share(model, x, problem, member_folds))
 
 
 def _out_of_fold(
@@ -133,3 +133,21 @@ def _out_of_fold(
     scoring = outputs.unflatten(0, (-1, len(member_folds)))[:, member_folds >= 0]
     by_fold = scoring.reshape(-1, folds.count, *outputs.shape[1:])
     return table[table >= 0], by_fold[:, table >= 0]
+
+
+def _noise_share(model: Model, x: Tensor, problem: Problem, member_folds: Tensor) -> Tensor | None:
+    """How much of a member's held-out error variance is noise, for each target.
+
+    A fit that absorbs a share h of the noise has variance (1 - h) on its own rows and 1 / (1 - h)
+    on others, in units of the noise. The ratio of the two standard deviations is therefore 1 - h.
+    """
+    if problem.head.classifies or problem.folds.ordered:
+        return None
+    rows = (problem.folds.parts < problem.folds.count).nonzero()[:, 0]
+    rows = rows[:: math.ceil(len(rows) / _ROWS_PER_CHECK)]
+    belief: Any = model.predictive(model.outputs(x[rows], 256))
+    means, variances = (part.cpu() for part in belief.mixture.moments())
+    errors = ((means - problem.y[rows]).abs() / variances.mean(0).sqrt()).clamp(max=5)
+    errors = errors.unflatten(0, (-1, len(member_folds))).mean(0)
+    trained = problem.folds.trains(member_folds)[rows].T
+    return (errors[trained].mean(0) / errors[~trained].mean(0)).nan_to_num(1)

@@ -23,17 +23,22 @@ Answers = dict[str, NDArray[Any]]
 Scores = dict[str, tuple[float, float]]
 
 _SCORED_ROWS = 2000
+_MOST_HIDDEN = 0.75
 
 
 @storable
 @dataclass(frozen=True, eq=False)
 class Quantities:
-    """Numeric targets. `noise` multiplies each one's aleatoric spread, of this `shape`."""
+    """Numeric targets. `noise` multiplies each one's aleatoric spread, of this `shape`.
+
+    `hidden_share` of that variance is ignorance which the opinions' disagreement does not show.
+    """
 
     names: list[str]
     target_map: TargetMap
     noise: Tensor
     shape: str
+    hidden_share: Tensor | None = None
 
     @property
     def head(self) -> Head:
@@ -60,13 +65,21 @@ class Quantities:
         held_out, rows = trained.held_out, trained.rows
         assert isinstance(held_out, RegressionPredictive)
         assert problem.spans is not None
-        return replace(
-            self, noise=calibration.fit_noise(held_out, problem.spans[rows], problem.weight[rows])
-        )
+        noise = calibration.fit_noise(held_out, problem.spans[rows], problem.weight[rows])
+        if trained.noise_share is None:
+            return replace(self, noise=noise)
+        # An error that all members share looks like noise, but is smaller on their own rows.
+        scaled = calibration.with_noise(held_out, noise).as_tensors()
+        claimed = (scaled.aleatoric / scaled.total).mean(0)
+        hidden = (1 - trained.noise_share / claimed).clamp(0, _MOST_HIDDEN)
+        return replace(self, noise=noise, hidden_share=hidden)
 
     def finish(self, latent: Predictive) -> Predictive:
         assert isinstance(latent, RegressionPredictive)
-        return replace(calibration.with_noise(latent, self.noise), target_map=self.target_map)
+        scaled = replace(calibration.with_noise(latent, self.noise), target_map=self.target_map)
+        if self.hidden_share is None:
+            return scaled
+        return replace(scaled, latent_share=self.hidden_share.expand(scaled.shape))
 
     def answers(self, predictive: Any, conformal: Conformal, level: float, novelty: Any) -> Answers:
         lower, upper = np.moveaxis(conformal.interval(predictive, level).numpy(), -1, 0)

@@ -109,9 +109,13 @@ class Core(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Trained:
-    """`held_out` predicts the training rows `rows` as if they were new."""
+    """`held_out` predicts the training rows `rows` as if they were new.
+
+    `noise_share`, where a method can measure it, is how much of the held-out variance is noise.
+    """
 
     core: Core
     rows: Tensor
     held_out: Predictive
     notes: list[str] = field(default_factory=list)
+    noise_share: Tensor | None = None

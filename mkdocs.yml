@@ -1,0 +1,22 @@
+site_name: dubio
+site_dir: build/site
+exclude_docs: "*.py"
+theme: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            merge_init_into_class: true
+            docstring_options: { warnings: false }
+nav:
+  - index.md
+  - Guides: [tables.md, networks.md, layers.md, gaussian-processes.md, decisions.md]
+  - Examples: [gp-examples.md, heart.md, pretrained.md, from-tfp.md]
+  - Running it: [files.md, scale.md]
+  - Background: [concepts.md, choosing.md, benchmarks.md, architecture.md]
+  - reference.md

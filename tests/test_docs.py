@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import pages
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUNNABLE = [p for p in PAGES if "```python" in p.read_text("utf-8") and pages.OUTSIDE_DATA not in p.read_text("utf-8")]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = pages.run(page)
+    assert "dubio" in scope
+    if page.stem == "layers":
+        check_the_tutorial(scope)
+
+
+def check_the_tutorial(scope):
+    x = torch.tensor([[-20.0], [20.0], [60.0]])
+    for name in ("noisy_line", "both"):
+        noise = scope[name].predict(x).aleatoric_std
+        assert 2 * noise[0] < noise[2]
+    doubt = scope["uncertain_line"].predict(x).epistemic_std
+    assert 1.5 * doubt[1] < doubt[[0, 2]].min()
+    doubt = scope["both"].predict(x).epistemic_std
+    assert 0 < 1.5 * doubt[1] < doubt[2]
+    assert (scope["curve"].predict(scope["x"]).mean - scope["truth"]).square().mean() < 1.5**2
