@@ -73,7 +73,7 @@ def reliability(
     errors = 2 * np.sqrt(stated * (1 - stated) / [len(rows) for rows in groups])
     _diagonal(ax, min(stated.min(), found.min()))
     ax.errorbar(stated, found, errors, color=_BLUE, marker="o", label="observed")
-    return _finished(ax)
+    return _finished(ax, corner="lower right")
 
 
 def pit(
@@ -112,7 +112,7 @@ def coverage(y: Any, regions_at: Any, *, classes: Any = None, ax: Axes | None = 
     found = [metrics.coverage(y, regions_at(level), classes=classes) for level in levels]
     _diagonal(ax, 0)
     ax.plot(levels, found, color=_BLUE, marker="o", label="observed")
-    return _finished(ax)
+    return _finished(ax, corner="lower right")
 
 
 def risk_coverage(doubt: Any, losses: Any, *, ax: Axes | None = None) -> Axes:
@@ -165,7 +165,7 @@ def history(record: History, *, ax: Axes | None = None) -> Axes:
     if record.validation_loss:
         ax.plot(record.steps, record.validation_loss, color=_ORANGE, ls="--", label="validation")
         ax.axvline(record.best_step, color=_GREY, ls=":", lw=1, label="weights kept")
-    return _finished(ax)
+    return _finished(ax, corner="upper right")
 
 
 def _axes(ax: Axes | None, across: str, up: str) -> Axes:
@@ -182,7 +182,7 @@ def _diagonal(ax: Axes, start: float) -> None:
     ax.plot([start, 1], [start, 1], color=_GREY, ls="--", lw=1, label="calibrated")
 
 
-def _finished(ax: Axes, data: Any = None) -> Axes:
+def _finished(ax: Axes, data: Any = None, corner: Any = "upper left") -> Axes:
     if data is not None:
         ax.scatter(
             _flat(data[0]),
@@ -194,7 +194,7 @@ def _finished(ax: Axes, data: Any = None) -> Axes:
             label="data",
             zorder=1.5,
         )
-    ax.legend(frameon=False, fontsize="small", loc="upper left")
+    ax.legend(frameon=False, fontsize="small", loc=corner)
     return ax
 
 

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
 
 from dubio.kernels import Kernel
 
 # Gives the log evidence of some rows, and adds its gradient to the parameters' `grad`.
 Evidence = Callable[[Tensor], float]
 
-_FIRST_ROWS = 320
+_FIRST_ROWS = 200
 _SHRINKS = (1.0, 0.2, 0.04)
 _REACH = 12.0
 _DENSE_LIMIT = 200
@@ -58,7 +57,10 @@ def search(
         kernel.adapt(spread_of(x) * shrink, variance)
         if not any(np.array_equal(_vector(parameters), start) for start in starts):
             starts.append(_vector(parameters))
-    climb = _Climb(parameters, evidence, first)
+    # Over many cycles a tiny change of period loses the phase, so periods start with short steps.
+    periods = {p for name, p in module.named_parameters() if name.endswith("log_period")}
+    strides = _vector([torch.full_like(p, 1e-6 if p in periods else 10) for p in parameters])
+    climb = _Climb(parameters, evidence, first, strides)
     tries = [climb(order[: sizes[0]], start, None, pull=0.1, tolerance=0.1) for start in starts]
     _, best, curvature = min(tries, key=lambda result: result[0])
     for before, size in pairwise(sizes[:-1]):
@@ -71,8 +73,9 @@ def search(
 class _Climb:
     """BFGS. `pull` is the precision of a prior that keeps a few rows from switching inputs off."""
 
-    def __init__(self, parameters: Sequence[Tensor], evidence: Evidence, centre: Any) -> None:
+    def __init__(self, parameters: Sequence[Tensor], evidence: Evidence, centre: Any, strides: Any) -> None:
         self.parameters, self.evidence, self.centre = parameters, evidence, centre
+        self.strides = strides
 
     def __call__(
         self,
@@ -96,10 +99,10 @@ class _Climb:
         options: dict[str, Any] = {"maxiter": 200}
         if dense:
             guess = (
-                np.eye(len(start)) * 10 / len(rows) if inverse_hessian is None else inverse_hessian
+                np.diag(self.strides / len(rows)) if inverse_hessian is None else inverse_hessian
             )
             scales, axes = np.linalg.eigh(guess * shrink)
-            guess = axes * scales.clip(1e-10, 10) @ axes.T
+            guess = axes * scales.clip(1e-12, 10) @ axes.T
             options |= {"hess_inv0": (guess + guess.T) / 2, "gtol": tolerance}
         method = "BFGS" if dense else "L-BFGS-B"
         found = minimize(
@@ -137,7 +140,7 @@ def _ordered(x: Tensor) -> Tensor:
 
 
 def _vector(tensors: Sequence[Tensor]) -> Any:
-    return parameters_to_vector(tensors).detach().double().cpu().numpy().copy()
+    return torch.cat([t.flatten() for t in tensors]).detach().double().cpu().numpy().copy()
 
 
 def _assign(parameters: Sequence[Tensor], vector: Any) -> None:
