@@ -11,7 +11,9 @@ import matplotlib
 from matplotlib import pyplot
 
 OUTSIDE_DATA = "This page needs outside data"
-_BLOCK = re.compile(r"(?<!not run -->\n)^```python\n(.*?)^```\n(?:\n!\[.*?\]\((.*?)\))?", re.M | re.S)
+_BLOCK = re.compile(
+    r"(?<!not run -->\n)^```python\n(.*?)^```\n(?:\n!\[.*?\]\((.*?)\))?", re.M | re.S
+)
 
 
 def run(page, save=False):

@@ -6,7 +6,11 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNNABLE = [p for p in PAGES if "```python" in p.read_text("utf-8") and pages.OUTSIDE_DATA not in p.read_text("utf-8")]
+RUNNABLE = [
+    p
+    for p in PAGES
+    if "```python" in p.read_text("utf-8") and pages.OUTSIDE_DATA not in p.read_text("utf-8")
+]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)

@@ -190,3 +190,18 @@ def test_labels_come_back_as_given(labels, tmp_path):
         repr(label) for label in y.tolist()
     ]
     assert (model.classes_[model.predict_set(X).argmax(1)] == y).all()
+
+
+def test_extremes_that_an_input_explains_are_learned():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.normal(size=150), "kind": ["small"] * 148 + ["big"] * 2})
+    model = dubio.Regressor().fit(X, X.x + 100 * (X.kind == "big") + rng.normal(0, 0.1, 150))
+    assert (model.predict_interval(X[-2:])[:, 1] > 90).all()
+
+
+def test_numbered_columns_and_zones_keep_their_meaning():
+    times = pd.Series(pd.date_range("2021-01-01", periods=96, freq="h", tz="America/New_York"))
+    X = pd.DataFrame({2019: np.arange(96) % 7, 2020: times})
+    model = dubio.Regressor("gp").fit(X, np.sin(times.dt.hour / 4) + X[2019])
+    other = pd.DataFrame({2020: times.dt.tz_localize(None), 2019: X[2019]})
+    assert (model.predict(other) == model.predict(X)).all()

@@ -182,3 +182,31 @@ def test_encoding_is_the_same_from_text_and_for_any_batch(rows, mark):
     assert encoder.encode(encoder.read(typed[-1:])).numpy() == pytest.approx(
         expected[-1:], nan_ok=True
     )
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["01.02.20", "15.03.20"], [pd.Timestamp("2020-02-01"), pd.Timestamp("2020-03-15")]),
+        (["18.00.00", "09.30.00"], [18, 9.5]),
+        (["12:30 AM", "1:15 pm"], [0.5, 13.25]),
+        (["9007199254740993", "9007199254740995"], ["9007199254740993", "9007199254740995"]),
+        (["NA", "EU", "AS"], ["NA", "EU", "AS"]),
+        (["+", "-"], ["+", "-"]),
+        (["Yes", "yes ", "Yes"], ["Yes"] * 3),
+    ],
+)
+def test_cells_that_look_like_something_else(cells, expected, tmp_path):
+    pd.DataFrame({"a": cells}, pd.MultiIndex.from_arrays([range(len(cells))] * 2)).to_csv(
+        tmp_path / "data.csv"
+    )
+    assert dubio.read_table(tmp_path / "data.csv").a.tolist() == expected
+
+
+def test_a_new_ambiguous_number_is_refused_until_settled(command, tmp_path):
+    x = np.linspace(1, 9, 60)
+    dubio.Regressor("gp").fit(pd.DataFrame({"x": x}), 10 * x).save("model")
+    (tmp_path / "new.csv").write_text("x;unused\n5,123;1.5\n")
+    assert "--decimal" in command("predict", "model", "new.csv", fails=True)
+    written = pd.read_csv(io.StringIO(command("predict", "model", "new.csv", "--decimal", ",")))
+    assert written.y_pred[0] == pytest.approx(51.23, abs=0.1)

@@ -311,3 +311,29 @@ def test_centre_loss_tightens_classes():
         features = network[:2](x).detach()
         spreads.append(features[y == 0].var(0).sum())
     assert spreads[1] < spreads[0] / 3
+
+
+@pytest.mark.parametrize("kind", [Normal, StudentT])
+def test_laplace_finds_each_targets_noise(kind):
+    network, x = nn.Linear(3, 2), torch.randn(2000, 3)
+    y = network(x).detach() + torch.randn(2000, 2) * torch.tensor([0.1, 5.0])
+    noise = dubio.laplace(network, kind("learned"), [(x, y)]).predict(x).aleatoric_std[0]
+    assert noise.tolist() == pytest.approx([0.1, 5], rel=0.06 if kind is Normal else 0.25)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.head = nn.LSTM(2, 3, batch_first=True), nn.Linear(3, 1)
+
+    def forward(self, x):
+        return self.head(self.memory(x)[0][:, -1])
+
+
+def test_all_of_a_recurrent_networks_weights_add_doubt():
+    network, x, y = Recurrent(), torch.randn(10, 4, 2), torch.randn(10)
+    last, whole = (
+        dubio.laplace(network, Normal(1.0), [(x, y)], weights=w, prior_precision=1).predict(x)
+        for w in ("last_layer", "all")
+    )
+    assert (whole.epistemic >= last.epistemic).all()

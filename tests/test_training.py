@@ -139,3 +139,21 @@ def test_a_calibrated_ensemble_loads_whole(tmp_path):
 def test_labels_out_of_range_are_named():
     with pytest.raises(ValueError, match="0 to 1; got 2"):
         dubio.fit(dubio.Model(perceptron(), Categorical()), torch.ones(3, 1), torch.arange(3))
+
+
+@pytest.mark.parametrize("through_loader", [False, True])
+def test_a_large_network_on_few_rows_is_stopped_early(through_loader):
+    x = torch.randn(1100, 3)
+    y = x.sum(1) + 0.3 * torch.randn(1100)
+    model = dubio.ensemble(
+        lambda: nn.Sequential(nn.Linear(3, 50), nn.ReLU(), nn.Linear(50, 2)), Normal("predicted")
+    )
+    dubio.fit(
+        model,
+        *(
+            [DataLoader(TensorDataset(x[:100], y[:100]), 50)]
+            if through_loader
+            else [x[:100], y[:100]]
+        ),
+    )
+    assert dubio.metrics.coverage(y[100:], model.predict(x[100:]).credible_interval()) > 0.7

@@ -43,6 +43,8 @@ class Model(nn.Module):
         self, network: nn.Module, likelihood: Likelihood | None = None, *, draws: int = 100
     ) -> None:
         super().__init__()
+        if isinstance(network, Model):
+            raise TypeError("a network is needed, and this is a Model: pass its .network")
         layers = _own_layers(network)
         ends = [layer for layer in layers if isinstance(layer, DistributionLambda)]
         if ends and (likelihood is None or isinstance(likelihood, FromLayer)):

@@ -39,13 +39,13 @@ class Opinions:
 
     def __call__(self, x: batches.Inputs) -> Output:
         if self.draws is None:
-            return self.whole(x)
+            return _checked(self.whole(x), x)
         x, parts, done = batches.moved(x, self.anchor), list[Output](), 0
         while not parts or done < batches.count(x):
             size = self._rows_per_pass(self.draws, batches.first(x))
             parts.append(self.whole(batches.take(x, slice(done, done + size))))
             done += size
-        return gather(parts)
+        return _checked(gather(parts), x)
 
     def _rows_per_pass(self, draws: context.Draws, x: Tensor) -> int:
         """Until a pass shows where the draws begin, they are taken to begin at the input."""
@@ -70,6 +70,15 @@ class Opinions:
                 p.flatten(0, 1) for p in draws.run(forward, batches.count(x), self.anchor.device)
             ]
         return parts[0] if len(parts) == 1 else Latent(parts[0], parts[1])
+
+
+def _checked(output: Output, x: batches.Inputs) -> Output:
+    n_rows = (output.mean if isinstance(output, Latent) else output).shape[1]
+    if batches.first(x).ndim == 1 and n_rows != batches.count(x):
+        raise ValueError(
+            f"x has shape [{batches.count(x)}], with no axis of rows; for one row, pass x[None]"
+        )
+    return output
 
 
 def gather(parts: Sequence[Any]) -> Output:

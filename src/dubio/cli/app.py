@@ -111,13 +111,14 @@ def predict(
         Path, Option("--output", "-o", help="CSV, TSV, Parquet, xlsx or JSON Lines.")
     ] = Path("-"),
     level: Level = 0.9,
+    decimal: Decimal = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Add predictions and their uncertainty to each row of a table."""
     from dubio.cli import paths, predicting
 
     paths.check_output(output, data, model)
-    predicting.predict_file(paths.open_model(model), data, output, level, scheduler)
+    predicting.predict_file(paths.open_model(model), data, output, level, scheduler, decimal)
 
 
 @app.command()
@@ -127,6 +128,7 @@ def evaluate(
     level: Level = 0.9,
     json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
     report: Annotated[Path | None, Option(help="Also write a verdict as one HTML page.")] = None,
+    decimal: Decimal = None,
 ) -> None:
     """Score a model on rows whose outcomes are known."""
     from dubio.cli import evaluating, paths
@@ -134,7 +136,7 @@ def evaluate(
     if report is not None:
         paths.check_output(report, data, model)
     evaluating.print_scores(
-        evaluating.score_file(paths.open_model(model), data, level, report), json
+        evaluating.score_file(paths.open_model(model), data, level, report, decimal), json
     )
 
 

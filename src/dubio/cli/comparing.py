@@ -62,7 +62,9 @@ def _splits(study: Study, count: int) -> Iterator[tuple[Any, Any]]:
         return
     units = pd.util.hash_pandas_object(inputs if group is None else inputs[group], index=False)
     units = inputs.index if group is None and units.nunique() < 10 * count else units
-    yield from GroupKFold(count, shuffle=True, random_state=0).split(inputs, groups=units)
+    yield from GroupKFold(max(min(count, units.nunique()), 2), shuffle=True, random_state=0).split(
+        inputs, groups=units
+    )
 
 
 def _trial(study: Study, train: Any, test: Any, level: float, **options: Any) -> dict[str, float]:

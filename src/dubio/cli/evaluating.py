@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ _ROWS_AT_ONCE = 8192
 _REPORT_ROWS = 20_000
 
 
-def score_file(model: Any, data: Path, level: float, report: Path | None) -> dict[str, float]:
+def score_file(
+    model: Any, data: Path, level: float, report: Path | None, decimal: str | None
+) -> dict[str, float]:
     """Scores are sums over batches, and the report takes a sample, so memory stays level."""
     if not hasattr(model, "predict_dist"):
         raise ValueError(
@@ -35,7 +38,7 @@ def score_file(model: Any, data: Path, level: float, report: Path | None) -> dic
     sums: Counter[str] = Counter()
     gaps: Any = 0
     used = left_out = 0
-    for rows, y, dropped in labelled_batches(model, data):
+    for rows, y, dropped in labelled_batches(model, data, decimal):
         left_out += dropped
         if len(rows):
             predictive = model.predict_dist(rows)
@@ -77,10 +80,13 @@ class _Sample:
         self.rows, self.y, self.lots = rows.iloc[kept], y[kept], lots[kept]
 
 
-def labelled_batches(model: Any, data: Path) -> Iterator[tuple[pd.DataFrame, Any, int]]:
+def labelled_batches(
+    model: Any, data: Path, decimal: str | None
+) -> Iterator[tuple[pd.DataFrame, Any, int]]:
     """Inputs and outcomes of the rows that have a target, and a count of those that have none."""
-    for batch in read_batches(data):
-        dialect = (model.dialect or cells.Dialect()).settled(batch)
+    for batch in read_batches(data, decimal):
+        dialect = model.dialect or cells.Dialect()
+        dialect = replace(dialect, decimal=decimal or dialect.decimal)
         names = [spelled_as(name, batch.columns, str(data)) for name in model.target_names_]
         if hasattr(model, "classes_"):
             y = _known_labels(dialect.blanked(batch[names[0]]), model.classes_)
@@ -103,10 +109,13 @@ def print_scores(scores: dict[str, float], as_json: bool) -> None:
 
 def _known_labels(values: pd.Series, classes: Any) -> Any:
     """The model's own label for each cell. One that it never saw stays, for scoring to name."""
-    exact_case = cells.case_matters(pd.Series(classes))
-    own_codes, own_keys = cells.keys(pd.Series(classes), exact_case=exact_case)
+    how: Any = {
+        "exact_case": cells.case_matters(pd.Series(classes)),
+        "real": set(map(str, classes)),
+    }
+    own_codes, own_keys = cells.keys(pd.Series(classes), **how)
     own = {own_keys[code]: label for code, label in zip(own_codes, classes.tolist(), strict=True)}
-    codes, keys = cells.keys(values, exact_case=exact_case)
+    codes, keys = cells.keys(values, **how)
     return np.array([own.get(key, key or None) for key in keys], dtype=object)[codes]
 
 

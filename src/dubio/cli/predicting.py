@@ -13,11 +13,13 @@ from dubio.tabular.reading import read_batches
 from dubio.tabular.writing import write_batches
 
 
-def predict_file(model: Any, data: Path, output: Path, level: float, scheduler: str | None) -> None:
+def predict_file(
+    model: Any, data: Path, output: Path, level: float, scheduler: str | None, decimal: str | None
+) -> None:
     check_level(level, "--level")
     score = partial(with_predictions, level=level)
     if scheduler is None:
-        with closing(read_batches(data)) as batches:
+        with closing(read_batches(data, decimal)) as batches:
             write_batches(output, (score(model, rows) for rows in batches))
     else:
         write_batches(output, scored_pieces(scheduler, model, data, score))

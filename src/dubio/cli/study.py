@@ -90,11 +90,7 @@ def labels(values: pd.Series, dialect: cells.Dialect) -> Any:
         gaps = np.isnan(read := numbers(values, dialect))
         whole = (read[~gaps] == read[~gaps].round()).all()
         return (values if whole else values.astype(str)).astype(object).mask(gaps, None).to_numpy()
-    codes, texts = cells.distinct(values)
-    keys = cells.keys(values, exact_case=cells.case_matters(values))[1]
-    by_count = np.bincount(codes[codes >= 0], minlength=len(texts)).argsort(kind="stable")
-    spelling = {keys[i]: texts[i] for i in by_count}
-    return np.array([spelling.get(key) for key in keys], dtype=object)[codes]
+    return cells.tidied(values)
 
 
 def _holds_labels(values: pd.Series, dialect: cells.Dialect) -> bool:

@@ -54,7 +54,8 @@ class Prior(nn.Module):
         self.trend = copy.deepcopy(mean) if isinstance(mean, nn.Module) else Trend(mean, x, y)
         self.to(x).eval()
         with torch.no_grad():
-            self.register_buffer("scale", (y - self.mean(x)).square().mean().clamp(min=1e-200))
+            left = (y - self.mean(x)).square().mean()
+        self.register_buffer("scale", left.where(left > 0, 1))
         start = (self.scale / 10).log() if noise is None else x.new_tensor(2 * math.log(noise))
         self.log_noise = nn.Parameter(start, requires_grad=noise is None)
 

@@ -73,7 +73,9 @@ def search(
 class _Climb:
     """BFGS. `pull` is the precision of a prior that keeps a few rows from switching inputs off."""
 
-    def __init__(self, parameters: Sequence[Tensor], evidence: Evidence, centre: Any, strides: Any) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], evidence: Evidence, centre: Any, strides: Any
+    ) -> None:
         self.parameters, self.evidence, self.centre = parameters, evidence, centre
         self.strides = strides
 

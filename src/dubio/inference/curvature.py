@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from dubio import batches
 from dubio.distributed import summed
-from dubio.inference.features import anchor_of, run, watching
+from dubio.inference.features import anchor_of, can_vectorise, run, watching
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import Information
 from dubio.model import Model
@@ -135,10 +135,28 @@ def jacobians(network: nn.Module, x: batches.Inputs) -> Iterator[tuple[Tensor, T
         output = batches.output_of(functional_call(network, weights, *arguments)).flatten()
         return output, output
 
+    def of_one(rows: Any) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            free = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+            output = of_row(free, batches.take(rows, torch.tensor(0)))[0]
+            options: Any = {"retain_graph": True, "materialize_grads": True}
+            slopes = [
+                torch.autograd.grad(value, list(free.values()), **options) for value in output
+            ]
+        return output.detach()[None], torch.stack(
+            [torch.cat([s.flatten() for s in own]) for own in slopes]
+        )[None]
+
     with torch.no_grad():
         cells = run(network, batches.take(x, slice(1))).numel() * count_weights(network)
     if cells > _MAX_JACOBIAN:
         raise ValueError(f"one row's Jacobian has {cells:,} entries; use the last layer alone")
+    if not can_vectorise(network):
+        for rows in batches.chunks(x, 1):
+            with in_mode(network, training=False):
+                found = of_one(rows)
+            yield found
+        return
     for rows in batches.chunks(x, max(_JACOBIAN_CELLS // max(cells, 1), 1)):
         with in_mode(network, training=False):
             parts, output = vmap(jacrev(of_row, has_aux=True), (None, 0))(weights, rows)

@@ -50,9 +50,7 @@ def second_convolution(network: nn.Module, x: batches.Inputs) -> list[str]:
 
 
 def _in_order(network: nn.Module, x: batches.Inputs, kind: type) -> list[str]:
-    names: dict[Any, str] = {
-        m: name for name, m in network.named_modules() if isinstance(m, kind)
-    }
+    names: dict[Any, str] = {m: name for name, m in network.named_modules() if isinstance(m, kind)}
     with torch.no_grad(), watching(list(names)) as calls:
         run(network, batches.take(x, slice(2)))
     return [names[layer] for layer, _, _ in calls]
@@ -66,3 +64,8 @@ def features_and_output(network: nn.Module, name: str, x: batches.Inputs) -> tup
     features = calls[-1][1]
     features = nn.functional.pad(features, (0, int(layer.bias is not None)), value=1)
     return features, output.reshape(len(features), -1) if output.ndim == 1 else output
+
+
+def can_vectorise(network: nn.Module) -> bool:
+    """torch's fused recurrent and attention layers do not work under `vmap`."""
+    return not any(isinstance(m, nn.RNNBase | nn.MultiheadAttention) for m in network.modules())

@@ -12,6 +12,7 @@ from torch import Tensor
 from dubio.checks import check_choice, check_level, listed
 from dubio.inference import curvature
 from dubio.inference.curvature import Block
+from dubio.inference.noise import with_fitted_scale
 from dubio.model import Model
 
 _SINGULAR = 1e-10
@@ -104,17 +105,25 @@ def fisher_information(
 
     Args:
         kind: "expected" averages over the model's own outcomes; "empirical" uses those observed.
-        structure: "full", "diagonal" or "kron".
+        structure: "full", "diagonal" or "kron". The first two leave out frozen weights.
     """
     check_choice("kind", kind, ("expected", "empirical"))
     check_choice("structure", structure, curvature.STRUCTURES[1:])
     network, likelihood, empirical = model.network, model.likelihood, kind == "empirical"
     curvature.check_plain(model, "fisher_information")
-    estimates = torch.cat([p.detach().flatten() for p in network.parameters()]).double()
-    shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+    likelihood, weights = (
+        with_fitted_scale(network, likelihood, loader),
+        dict(network.named_parameters()),
+    )
+    every = structure == "kron" or not any(weight.requires_grad for weight in weights.values())
+    free = torch.cat([torch.full([w.numel()], every or w.requires_grad) for w in weights.values()])
+    estimates = torch.cat([weight.detach().flatten() for weight in weights.values()]).double()[free]
+    shapes = {
+        name: weight.shape for name, weight in weights.items() if every or weight.requires_grad
+    }
     with torch.no_grad():
         if structure == "kron":
             blocks = curvature.kronecker_blocks(network, likelihood, loader, empirical)
             return Fisher(estimates, shapes, None, blocks)
         dense = curvature.dense_sum(network, likelihood, loader, structure == "full", empirical)
-    return Fisher(estimates, shapes, dense, [])
+    return Fisher(estimates, shapes, dense[free][:, free] if dense.ndim == 2 else dense[free], [])

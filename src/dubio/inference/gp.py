@@ -100,6 +100,8 @@ def gaussian_process(
         check_choice("noise, unless it is a number,", noise, ("learned", "predicted"))
     elif not noise > 0:
         raise ValueError(f"a fixed noise must be a positive standard deviation; got {noise!r}")
+    # Equal targets show no scale, and the evidence would shrink it to certainty everywhere.
+    optimize = optimize and bool((y != y[0]).any())
     if inducing is None:
         check_exact_size(len(x))
     with private_randomness(seed, x.device), torch.no_grad():
@@ -231,7 +233,12 @@ def classify(
 
 def _rows(x: Any, y: Any) -> tuple[Tensor, Tensor]:
     x = as_matrix(x).detach().double().clone()
-    y = match_targets(as_tensor(y, like=x).detach(), [len(x)])
+    y = as_tensor(y, like=x).detach()
+    if y.shape[1:].numel() > 1:
+        raise ValueError(
+            f"a GP takes one target, and y has shape {list(y.shape)}; fit one for each"
+        )
+    y = match_targets(y, [len(x)])
     if len(x) < 2:
         raise ValueError(f"a GP needs at least 2 rows; got {len(x)}")
     check_finite("x", x)

@@ -1,6 +1,5 @@
 """Laplace's method on a trained network, linearised (MacKay 1992; Immer et al. 2021)."""
 
-import copy
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from dubio.distributed import summed
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, LastLayerSums
 from dubio.inference.features import features_and_output, last_linear, run, watching
+from dubio.inference.noise import with_fitted_scale
 from dubio.likelihoods import Categorical, Likelihood, Normal
 from dubio.linalg import cholesky
 from dubio.model import Model
@@ -119,8 +119,8 @@ def laplace(
     check_choice("structure", structure, curvature.STRUCTURES)
     if prior_precision is not None and not prior_precision > 0:
         raise ValueError(f"prior_precision must be positive; got {prior_precision!r}")
-    likelihood = copy.deepcopy(likelihood)
-    curvature.check_plain(Model(network, likelihood), "laplace")
+    curvature.check_plain(plain := Model(network, likelihood), "laplace")
+    likelihood = with_fitted_scale(network, plain.likelihood, loader)
     errors = _Errors(likelihood)
     with torch.no_grad():
         if weights == "last_layer":

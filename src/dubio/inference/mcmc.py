@@ -13,6 +13,7 @@ from torch.func import functional_call, vmap
 from dubio import batches
 from dubio.checks import as_tensor, check_choice
 from dubio.inference import curvature, samplers
+from dubio.inference.features import can_vectorise
 from dubio.likelihoods.base import raw_scale
 from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import Model
@@ -100,7 +101,10 @@ class Sampled(Stacked, Wrapper):
             return batches.output_of(functional_call(self.network, weights, *arguments))
 
         parts = self.samples.split(_DRAWS_PER_PASS)
-        output = torch.cat([vmap(one)(flat.named(part[:, :size])) for part in parts])
+        if can_vectorise(self.network):
+            output = torch.cat([vmap(one)(flat.named(part[:, :size])) for part in parts])
+        else:
+            output = torch.stack([one(flat.named(draw[:size])) for draw in self.samples])
         if self.samples.shape[1] == size:
             return output
         output = output[..., None] if output.ndim == 2 else output
@@ -139,6 +143,7 @@ def sample_posterior(
     if batches.count(x) != len(y):
         raise ValueError(f"x has {batches.count(x)} rows and y has {len(y)}")
     model.check_targets(x, y)
+    likelihood.predictive(model.opinions().whole(batches.take(x, slice(2))))  # type: ignore[arg-type]
     start = Flat(network).vector()
     stds = torch.full_like(start, prior_std)
     if isinstance(likelihood, MeanAndScale) and likelihood.scale == "learned":

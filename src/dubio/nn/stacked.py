@@ -12,6 +12,7 @@ from torch.nn import functional
 from dubio import batches
 from dubio.nn.modes import in_mode
 from dubio.nn.wrapper import Wrapper
+from dubio.predictive.latent import Latent
 
 
 class Stacked(nn.Module):
@@ -68,8 +69,13 @@ class Members(_Ensemble):
         super().__init__()
         self.networks, self.members = nn.ModuleList(networks), len(networks)
 
-    def forward(self, x: Any) -> Tensor:
-        return torch.stack([batches.call(network, x) for network in self.networks])
+    def forward(self, x: Any) -> Tensor | Latent:
+        outputs = [batches.call(network, x) for network in self.networks]
+        if isinstance(outputs[0], Latent):
+            return Latent(
+                torch.stack([o.mean for o in outputs]), torch.stack([o.std for o in outputs])
+            )
+        return torch.stack(outputs)
 
 
 class Fused(_Ensemble):

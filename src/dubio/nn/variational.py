@@ -116,13 +116,16 @@ def variational(
 ) -> nn.Module:
     """A copy of `network` whose linear and convolution layers are variational, from its weights."""
     holder = nn.Sequential(copy.deepcopy(network))
+    partly_frozen = any(parameter.requires_grad for parameter in network.parameters())
     twins: dict[nn.Module, _Variational] = {}
     for parent in list(holder.modules()):
         # These read their children's weights directly, and so would bypass a variational layer.
         if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
             continue
         for name, child in parent._modules.items():
-            if child is not None and type(child) in (nn.Linear, nn.Conv2d):
+            if isinstance(child, nn.Linear | nn.Conv2d) and type(child) in (nn.Linear, nn.Conv2d):
+                if partly_frozen and not child.weight.requires_grad:
+                    continue
                 if child not in twins:
                     twins[child] = _twin(child, prior=prior, posterior=posterior)
                 parent._modules[name] = twins[child]

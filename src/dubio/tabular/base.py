@@ -91,7 +91,10 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
     def _categorical(self, frame: pd.DataFrame) -> list[str]:
         given = [self.categorical] if isinstance(self.categorical, str) else self.categorical
         chosen = [] if given is None else given
-        return [name if isinstance(name, str) else frame.columns[name] for name in chosen]
+        return [
+            str(name) if isinstance(name, str) or str(name) in frame else frame.columns[name]
+            for name in chosen
+        ]
 
     def _usable_rows(
         self, rows: Any, y: Any, sample_weight: Any, minimum: int
@@ -104,9 +107,10 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
         if len(targets) != len(rows):
             raise ValueError(f"X has {len(rows)} rows and y has {len(targets)}")
         weight = np.ones(len(rows)) if sample_weight is None else np.asarray(sample_weight, float)
-        if weight.shape != (len(rows),) or not (np.isfinite(weight) & (weight >= 0)).all():
+        known = targets.notna().all(axis=1).to_numpy()
+        if weight.shape != known.shape or not (np.isfinite(weight) & (weight >= 0))[known].all():
             raise ValueError(f"sample_weight needs {len(rows)} finite values, none negative")
-        kept = targets.notna().all(axis=1).to_numpy() & (weight > 0)
+        kept = known & (weight > 0)
         if kept.sum() < minimum:
             raise ValueError(
                 f"at least {minimum} rows are needed; got {kept.sum()} sample(s) with a target "

@@ -33,7 +33,10 @@ class Labelled(ClassifierMixin):  # type: ignore[misc]
         if isinstance(y, np.ndarray) and y.ndim == 2:
             message = "A column-vector y was passed when a 1d array was expected; it is flattened"
             warnings.warn(message, DataConversionWarning, stacklevel=4)
-        return targets
+        labels = targets.iloc[:, 0]
+        if isinstance(getattr(labels.dtype, "categories", None), pd.IntervalIndex):
+            labels = labels.astype(str).where(labels.notna())
+        return labels.mask(labels.isin([""])).to_frame() if labels.dtype.kind == "O" else targets
 
     def _infer_outcomes(self, targets: pd.DataFrame) -> Classes:
         name = targets.columns[0]

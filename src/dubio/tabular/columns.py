@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dubio.storage import storable
 from dubio.tabular import cells
+from dubio.tabular.dates import DateStyle, date_style
 
 Floats = NDArray[np.float64]
 
@@ -46,7 +47,7 @@ class Date:
     """Time itself, and the place in each cycle that the training rows go round twice."""
 
     name: str
-    style: cells.DateStyle
+    style: DateStyle
     cycles: list[str]
 
     def describe(self) -> str:
@@ -134,7 +135,7 @@ def infer(
         if _ID_NAME.search(name) and whole and len(np.unique(numbers)) == len(numbers):
             return Ignored(name, "an id")
         return Number(name, style)
-    if (dates := cells.date_style(values, dialect)) is not None:
+    if (dates := date_style(values, dialect)) is not None:
         return Date(name, dates, _cycles(dates.read(values)))
     codes, texts = cells.distinct(values)
     counts = np.bincount(codes[codes >= 0], minlength=len(texts))
@@ -156,16 +157,17 @@ def typed(values: pd.Series, dialect: cells.Dialect) -> Any:
         numbers = style.read(values)
         if not (abs(numbers) >= 2**53).any():
             return numbers.astype(np.int64) if (numbers == numbers.round()).all() else numbers
-        return values if values.dtype.kind in "iuf" else numbers
-    if dates := cells.date_style(values, dialect):
+        # Floats would change the digits of a long id.
+        is_id = values.dtype.kind in "OU" and all(t.isdecimal() for t in cells.distinct(values)[1])
+        return values if is_id or values.dtype.kind in "iuf" else numbers
+    if dates := date_style(values, dialect):
         return pd.to_datetime(dates.read(values), unit="s").round("us")
-    codes, texts = cells.distinct(values)
-    return np.array([*texts, None], dtype=object)[codes]
+    return cells.tidied(values)
 
 
 def moments(values: pd.Series, dialect: cells.Dialect) -> Floats:
     """Numbers or dates, as numbers that put the rows in order."""
-    style = cells.number_style(values, dialect) or cells.date_style(values, dialect)
+    style = cells.number_style(values, dialect) or date_style(values, dialect)
     if style is None or np.isnan(times := style.read(values)).any():
         raise ValueError(
             f"{values.name!r} orders the rows, so it needs a number or a date in every row"

@@ -118,7 +118,16 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
         (history.steps.index(history.best_step) + 1) / _CHECKS,
     )
     return CrossFit(
-        *predictors, *scorers, rows, outputs.cpu(), loss, peak, recipe, time.monotonic() - began, _noise_share(model, x, problem, member_folds))
+        *predictors,
+        *scorers,
+        rows,
+        outputs.cpu(),
+        loss,
+        peak,
+        recipe,
+        time.monotonic() - began,
+        _noise_share(model, x, problem, member_folds),
+    )
 
 
 def _out_of_fold(

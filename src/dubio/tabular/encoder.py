@@ -14,7 +14,7 @@ from dubio.checks import as_tensor, check_columns
 from dubio.storage import storable
 from dubio.tabular import columns
 from dubio.tabular.cells import Dialect, decimal_mark
-from dubio.tabular.columns import Category, Column, Ignored, Text
+from dubio.tabular.columns import Category, Column, Ignored, Number, Text
 from dubio.tabular.profile import Profile
 from dubio.tabular.scaling import Scaling
 
@@ -116,7 +116,12 @@ class Encoder:
         return [as_tensor(values) for values in self._read(frame)]
 
     def _read(self, frame: pd.DataFrame) -> Iterator[np.ndarray]:
-        decimal = decimal_mark(frame)
+        # A table may be saved with another decimal mark than training's. Only inputs can show that.
+        styles = {c.name: c.style for c in self.columns if isinstance(c, Number)}
+        marks, decimal = {style.decimal for style in styles.values()}, frame.attrs.get("decimal")
+        if decimal is None and len(marks) == 1:
+            plain = marks == {"."} and frame.attrs.get("separator") == ","
+            decimal = decimal_mark(frame, styles) or ("." if plain else None)
         for column in self.columns:
             if isinstance(column, Ignored):
                 yield np.empty((len(frame), 0))

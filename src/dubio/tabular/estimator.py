@@ -31,6 +31,7 @@ from dubio.tabular.problem import Core, Problem
 from dubio.tabular.profile import Profile
 
 _CHUNK = 8192
+_RESAMPLED = 4000
 _WILD_WEIGHT = 1e-6
 _WILD_NOTE = "the target in row {} lies far beyond all others, so it shaped only the intervals"
 _TRAINING_SHARE = 0.9
@@ -127,8 +128,8 @@ class Estimator(TableEstimator[Fitted[_Outcomes]]):
                 trained.core,
                 outcomes,
                 conformal,
-                Novelty.fit(layout.places(x), folds.slices),
-                outcomes.scores(held_out, observed, rows, conformal),
+                Novelty.fit(layout.places(x)[~wild], folds.slices[~wild]),
+                outcomes.scores(*_by_weight(held_out, observed, rows, weight), conformal),
                 {"used": len(x), "left out": n_given - len(x), "held out": len(rows)},
                 trained.notes + [_WILD_NOTE.format(row + 1) for row in frame.index[wild.numpy()]],
                 profiles,
@@ -223,3 +224,12 @@ class Estimator(TableEstimator[Fitted[_Outcomes]]):
         fitted = self._fitted()
         parts = (fitted.predict(fitted.encoder.encode(chunk)) for chunk in self._chunks(X))
         return torch.cat([question(part) for part in parts]).numpy()
+
+
+def _by_weight(held_out: Any, y: Any, rows: Tensor, weight: Tensor) -> tuple[Any, Any, Tensor]:
+    """With unequal weights, the held-out rows drawn in proportion to them."""
+    if (weight == weight[0]).all():
+        return held_out, y, rows
+    edges = weight[rows].double().cumsum(0)
+    picks = torch.searchsorted(edges, (torch.arange(_RESAMPLED) + 0.5) * edges[-1] / _RESAMPLED)
+    return held_out[picks], y[rows[picks].numpy()], torch.arange(_RESAMPLED)

@@ -26,9 +26,10 @@ def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
         raise ValueError(f"found 0 feature(s) (shape={X.shape}) while a minimum of 1 is required.")
     if X.shape[1] > MAX_COLUMNS:
         raise ValueError(f"the table has {X.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}")
-    named = not all(isinstance(name, int | np.integer) for name in X.columns)
+    named = list(X.columns) != list(range(X.shape[1]))
     names = [str(name) if named else f"x{i}" for i, name in enumerate(X.columns)]
     frame = pd.DataFrame(X, copy=False)
+    frame.attrs = X.attrs
     frame.columns = pd.Index(names, dtype=object)
     # Errors name rows by the index, so a batch from a file keeps its row numbers.
     if frame.index.dtype.kind != "i" or not frame.index.is_monotonic_increasing:

@@ -22,8 +22,9 @@ def under_header(grids: Iterator[pd.DataFrame], source: Path) -> Iterator[pd.Dat
     if not filled.any():
         raise ValueError(f"{source} is empty")
     header = int((filled > filled.max() / 2).argmax())
-    if filled.max() == 2 and header and _filled(top.iloc[header - 1 :][:1]).iloc[0, -1]:
-        header -= 1  # A two-column table whose first column is an unnamed index.
+    above = _filled(top.iloc[max(header - 1, 0) : header + 1]).to_numpy()
+    if header and above[0, above[1].nonzero()[0][-1]] and not above[0, 0]:
+        header -= 1  # The first columns are an unnamed index.
     names = [" ".join(str(name).split()) if pd.notna(name) else "" for name in top.iloc[header]]
     last = max(position for position, name in enumerate(names) if name)
     used = _filled(top.iloc[header:]).any().to_numpy()

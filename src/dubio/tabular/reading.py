@@ -49,17 +49,16 @@ def settled_dialect(frame: pd.DataFrame, dialect: cells.Dialect) -> cells.Dialec
     """Semicolons go with either decimal mark, so there 1,234 needs other cells to explain it."""
     dialect = dialect.settled(frame)
     if dialect.decimal is None and frame.attrs.get("separator") == ";":
-        for name, values in frame.items():
-            if (cell := cells.reads_two_ways(values)) is not None:
-                raise ValueError(
-                    f"column {name!r} holds {cell!r}, which reads with either decimal mark; "
-                    "pass --decimal . or --decimal , (in Python, dubio.Dialect(decimal=...))"
-                )
+        for _, values in frame.items():
+            cells.check_one_reading(values)
     return dialect
 
 
-def read_batches(path: PathLike) -> Frames:
-    """At least one batch, with rows numbered from zero throughout. "-" is standard input."""
+def read_batches(path: PathLike, decimal: str | None = None) -> Frames:
+    """At least one batch, with rows numbered from zero throughout. "-" is standard input.
+
+    A `decimal` mark that the user named travels with each batch.
+    """
     source = Path(path)
     if str(path) != "-" and not source.exists():
         raise FileNotFoundError(f"there is no file at {path}")
@@ -76,6 +75,7 @@ def read_batches(path: PathLike) -> Frames:
     with closing(frames):
         for frame in frames if has_names else under_header(frames, source):
             frame.index = pd.RangeIndex(start, start := start + len(frame))
+            frame.attrs["decimal"] = cells.Dialect(decimal).decimal
             yield frame
 
 
@@ -105,7 +105,9 @@ def read_piece(source: Path, path: Path, groups: list[int]) -> Iterator[pd.DataF
         empty = [pa.RecordBatch.from_pylist([], file.schema_arrow)]
         for batch in file.iter_batches(BATCH_ROWS, groups) if file.metadata.num_rows else empty:
             frame = batch.to_pandas(types_mapper=_exact_type, ignore_metadata=True)
-            yield frame.drop(columns="__index_level_0__", errors="ignore").assign(**keys)
+            unnamed = frame.columns[frame.columns.str.fullmatch(r"__index_level_\d+__")]
+            counters = [name for name in unnamed if frame[name].dtype.kind == "i"]
+            yield frame.drop(columns=counters).assign(**keys)
 
 
 def _exact_type(kind: pa.DataType) -> Any:

@@ -56,8 +56,9 @@ def spans(target_map: TargetMap, y: Tensor) -> tuple[Tensor, Tensor]:
     The two most extreme outcomes on each side are drawn in, if they lie far beyond the rest.
     """
     z = target_map.invert(y)[0]
-    ordered, trim = z.sort(0).values, _trim(len(z))
-    drawn_in = z.clamp(ordered[trim] - _OUTLIER_REACH, ordered[-1 - trim] + _OUTLIER_REACH)
+    ends = [_tamed(np.sort(own))[[0, -1]] for own in z.reshape(len(z), -1).T.numpy()]
+    low, high = torch.tensor(np.array(ends)).T.reshape(2, *z.shape[1:])
+    drawn_in = z.clamp(low - _OUTLIER_REACH, high + _OUTLIER_REACH)
     return drawn_in, torch.stack(target_map.preimage(y), -1) + (drawn_in - z)[..., None]
 
 
@@ -79,13 +80,18 @@ def describe(target_map: TargetMap, noise_shape: str) -> list[str]:
     return phrases
 
 
-def _trim(n_rows: int) -> int:
-    return min(2, n_rows // 15)
-
-
 def _tamed(y: Floats) -> Floats:
-    inner = y.clip(y[_trim(len(y))], y[-1 - _trim(len(y))])
-    return inner if inner[0] < inner[-1] else y
+    """Sorted outcomes with the two at each end drawn in, unless they are far out together."""
+    trim = min(2, len(y) // 15)
+    low, high = y[trim], y[-1 - trim]
+    if low == high:
+        return y
+    reach = _OUTLIER_REACH * y.clip(low, high).std()
+    if trim == 2 and low - y[1] > max(reach, y[1] - y[0]):
+        low = y[0]
+    if trim == 2 and y[-2] - high > max(reach, y[-1] - y[-2]):
+        high = y[-1]
+    return y.clip(low, high)
 
 
 def _spread(y: Floats) -> float:

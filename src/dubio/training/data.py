@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
 
 from dubio import batches, distributed
 from dubio.batches import Inputs
@@ -32,6 +33,8 @@ class Rows:
     y: Tensor
     weight: Tensor | None
     batch_size: int
+
+    can_split = True
 
     @classmethod
     def checked(cls, model: Model, x: Inputs, y: Any, weight: Any, batch_size: int) -> Self:
@@ -68,10 +71,7 @@ class Rows:
         )
 
     def split(self, share: float) -> tuple[Self, Self]:
-        held = max(round(share * self.n_rows), 1)
-        if not 0 < share < 1 or held >= self.n_rows:
-            raise ValueError(f"cannot hold out a share of {share} of {self.n_rows} rows")
-        parts = torch.randperm(self.n_rows).split([self.n_rows - held, held])
+        parts = _two_parts(self.n_rows, share)
         kept, held_out = (type(self)(*self._at(rows), self.batch_size) for rows in parts)
         return kept, held_out
 
@@ -108,6 +108,39 @@ class Loaded:
 
     def __iter__(self) -> Iterator[RawBatch]:
         return ((x, y, None) for x, y in batches.pairs(self.loader))
+
+    @property
+    def can_split(self) -> bool:
+        """Whether it is a plain DataLoader that goes through its whole data set."""
+        loader = self.loader
+        if not isinstance(loader, DataLoader) or loader.batch_size is None:
+            return False
+        plain = type(loader.sampler) in (RandomSampler, SequentialSampler)
+        return plain and isinstance(loader.dataset, Sized) and len(loader.dataset) == self.n_rows
+
+    def split(self, share: float) -> tuple[Self, Self]:
+        old: Any = self.loader
+        names = ("batch_size", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
+        options, parts = (
+            {name: getattr(old, name) for name in names},
+            _two_parts(self.n_rows, share),
+        )
+        kept, held_out = (
+            DataLoader(Subset(old.dataset, rows.tolist()), shuffle=True, drop_last=drop, **options)
+            for rows, drop in zip(
+                parts, (old.drop_last and len(parts[0]) >= old.batch_size, False), strict=True
+            )
+        )
+        return type(self)(kept, len(parts[0]), len(kept)), type(self)(
+            held_out, len(parts[1]), len(held_out)
+        )
+
+
+def _two_parts(n_rows: int, share: float) -> tuple[Tensor, ...]:
+    held = max(round(share * n_rows), 1)
+    if not 0 < share < 1 or held >= n_rows:
+        raise ValueError(f"cannot hold out a share of {share} of {n_rows} rows")
+    return torch.randperm(n_rows).split([n_rows - held, held])
 
 
 class Stream:

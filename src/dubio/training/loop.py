@@ -1,5 +1,6 @@
 """`fit`: the one training loop's options. It never asks which method it trains."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,8 +21,8 @@ from dubio.randomness import private_randomness
 from dubio.training.data import Loaded, Rows, Stream, held_out_score
 from dubio.training.run import History, Plan, Run
 
-_AUTO_SHARE, _AUTO_MIN_ROWS = 0.1, 200
-_AUTO_CHECKS = 40
+_ROWS_PER_WEIGHT, _FEWEST_ROWS = 10, 10
+_AUTO_CHECKS = 100
 
 
 def fit(
@@ -36,7 +37,7 @@ def fit(
     lr: float | None = None,
     optimizer: Optimizer | Callable[..., Optimizer] | None = None,
     validation: Any = "auto",
-    patience: int = 10,
+    patience: int | None = None,
     checks: int | None = None,
     averaging: float = 0.0,
     n_train: int | None = None,
@@ -57,10 +58,11 @@ def fit(
         lr: The peak learning rate. The default, at most 0.05, falls with the layers' width.
         optimizer: An optimizer, or its class. The default is Adam.
         validation: A share of the rows, a pair `(x, y)`, a DataLoader, a function from the model
-            to a loss, or None. The weights that score best on it are kept. "auto" holds out a
-            tenth of 200 rows or more, unless the model is variational or a length is given.
-        patience: Stop after this many checks without a better validation loss.
-        checks: How many times to check. The default is once an epoch, or 40 times.
+            to a loss, or None. The weights that score best on it are kept. "auto" holds out 10%
+            to 30% if no length is given and the model has enough weights to overfit.
+        patience: Stop after this many checks without a better validation loss. The default is a
+            quarter of them.
+        checks: How many times to check. The default is once an epoch, or 100 times.
         averaging: The decay of a moving average of the weights, which is then what is kept.
         n_train: The number of rows in a loader that cannot tell; saves a pass to count them.
         time_limit: Seconds. The schedule shortens to end by then, so seeds no longer repeat.
@@ -77,21 +79,25 @@ def fit(
         raise ValueError("time_limit must be positive, and needs a single process")
     if device is not None:
         model.to(check_device(device))
+    was_training = {layer: layer.training for layer in model.modules()}
     path, saved = _checkpoint(checkpoint)
     if saved is not None:
         seed = saved["seed"]
     elif path is not None or distributed.world_size() > 1:
         seed = distributed.shared_seed(seed)
     with private_randomness(seed, model.anchor().device), in_mode(model, training=True):
+        _keep_frozen_statistics(model, was_training)
         rows: Rows | Loaded
-        if y is None:
-            rows = Loaded.checked(model, x, n_train)
-        else:
+        if y is not None:
             rows = Rows.checked(model, x, y, weight, batch_size)
+        elif weight is not None:
+            raise ValueError(
+                "weight needs x and y as tensors; with a loader, use a weighted sampler"
+            )
+        else:
+            rows = Loaded.checked(model, x, n_train)
         if isinstance(validation, str) and validation == "auto":
-            enough = isinstance(rows, Rows) and rows.n_rows >= _AUTO_MIN_ROWS
-            wanted = enough and not (epochs or steps or model.is_variational)
-            validation = _AUTO_SHARE if wanted else None
+            validation = None if epochs or steps else _share_to_hold_out(model, rows)
         rows, score = _with_validation(model, rows, validation)
         stream = Stream(rows, model.anchor(), n_train)
         if model.needs_start:
@@ -102,9 +108,11 @@ def fit(
             or stream.n_batches * (epochs or 0)
             or min(max(100 * stream.n_batches, 2000), 20_000)
         )
+        checks = min(checks or epochs or _AUTO_CHECKS, steps)
+        patience = patience or max(checks // 4, 5)
         plan = Plan(
             steps,
-            min(checks or epochs or _AUTO_CHECKS, steps),
+            checks,
             patience,
             averaging,
             time_limit,
@@ -119,6 +127,35 @@ def fit(
     if path is not None:
         path.unlink()
     return history
+
+
+def _keep_frozen_statistics(model: Model, was_training: dict[Any, bool]) -> None:
+    """A normalisation layer that the user froze and put in evaluation mode stays in it."""
+    for layer in model.modules():
+        weights = list(layer.parameters(recurse=False))
+        frozen = weights and not any(weight.requires_grad for weight in weights)
+        if frozen and getattr(layer, "track_running_stats", False):
+            layer.training = was_training[layer]
+
+
+def _share_to_hold_out(model: Model, rows: Rows | Loaded) -> float | None:
+    """A model that could fit the noise is stopped early. One with a full prior needs no help."""
+    weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    limited = any(getattr(layer, "limit", None) for layer in model.modules())
+    if (
+        (model.is_variational and not limited)
+        or weights * _ROWS_PER_WEIGHT <= rows.n_rows
+        or weights <= 4
+    ):
+        return None
+    if rows.n_rows < _FEWEST_ROWS or not rows.can_split:
+        warnings.warn(
+            f"{weights:,} weights train on {rows.n_rows:,} rows with none held out, so the model "
+            "may be overconfident; pass validation=, or set epochs",
+            stacklevel=3,
+        )
+        return None
+    return min(max(40 / rows.n_rows, 0.1), 0.3)
 
 
 def _checkpoint(given: storage.PathLike | None) -> tuple[Path | None, Any]:
@@ -159,8 +196,8 @@ def _with_validation(
     if validation is None or callable(validation):
         return rows, validation
     if isinstance(validation, float):
-        if not isinstance(rows, Rows):
-            raise ValueError("a loader cannot be split: pass a second loader as validation")
+        if not rows.can_split:
+            raise ValueError("this loader cannot be split: pass a second loader as validation")
         rows, held_out = rows.split(validation)
         return rows, held_out_score(held_out)
     if isinstance(validation, tuple):

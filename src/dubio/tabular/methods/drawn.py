@@ -15,4 +15,6 @@ def variational(problem: Problem) -> Trained:
 
 def _trained(problem: Problem, fit: CrossFit) -> Trained:
     held_out = problem.head.likelihood().predictive(fit.outputs.double())
-    return Trained(Ensemble(problem.head, [fit.network], None), fit.rows, held_out, noise_share=fit.noise_share)
+    return Trained(
+        Ensemble(problem.head, [fit.network], None), fit.rows, held_out, noise_share=fit.noise_share
+    )

@@ -93,7 +93,9 @@ def train(problem: Problem) -> Trained:
     neighbourhood = local[0] if local is not None and networks[-1].shape.n_extra else None
     held_out = as_if_whole(problem.head, torch.cat([fit.outputs for fit in fits]), networks)
     core = Ensemble(problem.head, networks, neighbourhood)
-    return Trained(core, best.rows, held_out, noise_share=min(fits, key=lambda fit: fit.loss).noise_share)
+    return Trained(
+        core, best.rows, held_out, noise_share=min(fits, key=lambda fit: fit.loss).noise_share
+    )
 
 
 def as_if_whole(head: Head, outputs: Tensor, networks: list[FrozenNetwork]) -> Predictive:
