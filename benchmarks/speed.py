@@ -1,10 +1,8 @@
 """Time and memory, on generated data that no default was tuned to."""
 
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import datasets
@@ -22,16 +20,20 @@ import dubio
 from dubio import metrics
 from dubio.likelihoods import Normal
 
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 def command(*arguments):
     """Seconds and peak gigabytes of one run of the command line."""
-    start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "dubio", *map(str, arguments)], stdout=subprocess.DEVNULL
-    )
-    _, process.returncode, usage = os.wait4(process.pid, 0)
-    assert process.returncode == 0
-    return {"s": time.perf_counter() - start, "GB": usage.ru_maxrss / 1e6}
+    # A child's peak starts at its parent's size, so a small process stands between.
+    launch = [sys.executable, "-c", MEASURE, sys.executable, "-m", "dubio", *map(str, arguments)]
+    seconds, kilobytes = subprocess.run(launch, capture_output=True, check=True).stdout.split()[-2:]
+    return {"s": float(seconds), "GB": int(kilobytes) / 1e6}
 
 
 def friedman(rows, columns, seed=0):

@@ -205,3 +205,12 @@ def test_numbered_columns_and_zones_keep_their_meaning():
     model = dubio.Regressor("gp").fit(X, np.sin(times.dt.hour / 4) + X[2019])
     other = pd.DataFrame({2020: times.dt.tz_localize(None), 2019: X[2019]})
     assert (model.predict(other) == model.predict(X)).all()
+
+
+def test_a_few_useful_columns_are_found_among_many():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 100))
+    y = X[:, 7] ** 2 + X[:, 70] + rng.normal(0, 0.2, 600)
+    model = dubio.Regressor().fit(X[:300], y[:300])
+    assert metrics.crps(y[300:], model.predict_dist(X[300:])) < 0.17
+    assert metrics.coverage(y[300:], model.predict_interval(X[300:])) > 0.85

@@ -36,7 +36,8 @@ def test_every_format_still_opens(path):
     expected = json.loads(path.with_suffix(".json").read_text())
     answers = dubio.load(path).predict_frame(dubio.read_table(path.parent / "rows.csv"))
     for name, values in expected.items():
-        assert answers[name].tolist() == pytest.approx(values, rel=1e-5)
+        exact = isinstance(values[0], str)
+        assert answers[name].tolist() == (values if exact else pytest.approx(values, 1e-5, 1e-9))
 
 
 def test_each_format_has_saved_models():

@@ -2,7 +2,8 @@
 
 A flexible recipe always runs. If it overfits early, a gentle one follows. If nearby rows foretell
 its errors, or the table is a small one of classes, one that is shown their outcomes follows. Those
-that score about as well as the best are pooled.
+that score about as well as the best are pooled. A wide table is also tried with only the numbers
+that say something alone.
 """
 
 import math
@@ -18,6 +19,7 @@ from dubio.tabular.crossfit import CrossFit, Recipe, cross_fit
 from dubio.tabular.local import Neighbourhood, Survey
 from dubio.tabular.network import FrozenNetwork
 from dubio.tabular.problem import Head, Problem, Trained
+from dubio.tabular.screening import screened
 
 _EARLY_PEAK = 0.35
 _WORTH_A_LOOK = 0.2
@@ -28,12 +30,15 @@ _MAX_LOCAL_LABELS = 6000
 @storable
 @dataclass(frozen=True, eq=False)
 class Ensemble:
+    """`inputs`, if given, are the only encoded inputs that the networks read."""
+
     head: Head
     networks: list[FrozenNetwork]
     neighbourhood: Neighbourhood | None
+    inputs: Tensor | None = None
 
     def predict(self, x: Tensor) -> Predictive:
-        wider = x
+        wider = x = x if self.inputs is None else x[:, self.inputs]
         if self.neighbourhood is not None:
             wider = torch.cat([x, self.neighbourhood(self.networks[0].layout.places(x))], 1)
         outputs = [network(wider if network.shape.n_extra else x) for network in self.networks]
@@ -80,7 +85,11 @@ def best_single(problem: Problem, **changes: Any) -> CrossFit:
 def train(problem: Problem) -> Trained:
     recipe, margin = flexible_recipe(problem), _ABOUT_AS_GOOD
     fits = candidates(problem, recipe)
-    best = min(fits, key=lambda fit: fit.loss)
+    best, inputs = min(fits, key=lambda fit: fit.loss), None
+    if problem.has_time_for(best.seconds) and (narrow := screened(problem)) is not None:
+        rivals = candidates(narrow[0], flexible_recipe(narrow[0]))
+        if (rival := min(rivals, key=lambda fit: fit.loss)).loss < best.loss - margin:
+            (problem, inputs), fits, best, recipe = narrow, rivals, rival, rivals[0].recipe
     if problem.head.classifies:
         # Few labels rank recipes poorly, so more of them are pooled.
         recipe, margin = best.recipe, margin + 0.7 / len(best.rows) ** 0.5
@@ -92,7 +101,7 @@ def train(problem: Problem) -> Trained:
     networks = [fit.network for fit in fits]
     neighbourhood = local[0] if local is not None and networks[-1].shape.n_extra else None
     held_out = as_if_whole(problem.head, torch.cat([fit.outputs for fit in fits]), networks)
-    core = Ensemble(problem.head, networks, neighbourhood)
+    core = Ensemble(problem.head, networks, neighbourhood, inputs)
     return Trained(
         core, best.rows, held_out, noise_share=min(fits, key=lambda fit: fit.loss).noise_share
     )
