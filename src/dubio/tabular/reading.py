@@ -1,6 +1,7 @@
 """Table files, a batch of rows at a time. Cells of a text file stay text, as they were typed."""
 
 import io
+import json
 import shutil
 import sys
 import warnings
@@ -125,10 +126,10 @@ def _sheet(source: Path) -> Frames:
 
 
 def _json_lines(source: Path) -> Frames:
-    exact = {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True}
-    with _as_text(source) as text, _explained(source, "JSON Lines", ValueError):
-        names = None
-        for frame in pd.read_json(text, lines=True, chunksize=BATCH_ROWS, **exact):
+    with _as_text(source) as text, _explained(source, "JSON Lines", ValueError, TypeError):
+        records, names = map(json.loads, filter(str.strip, text)), None
+        while (batch := list(islice(records, BATCH_ROWS))) or names is None:
+            frame = pd.DataFrame(batch, dtype=object)
             if names is not None and len(late := frame.columns.difference(names)):
                 raise ValueError(f"the key {late[0]!r} first appears after row {BATCH_ROWS:,}")
             names = frame.columns if names is None else names
