@@ -38,14 +38,14 @@ def plausibility(options):
     peer, peer_seconds = timed(
         lambda: np.array([[support(-x), support(x)] for x in design[500:600]])
     )
-    gaps = abs(peer - found.support[:100])
+    gaps = peer - found.support[:100]  # Support is a supremum, so more is better.
     report(
         {
             "10,000 rows": {
                 "s": seconds,
                 "SciPy s": 100 * peer_seconds,
-                "median gap": np.median(gaps),
-                "largest": gaps.max(),
+                "median gap": np.median(abs(gaps)),
+                "SciPy ahead by": gaps.max(),
             }
         }
     )

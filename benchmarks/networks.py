@@ -120,6 +120,28 @@ def likelihood(options):
     report(rows)
 
 
+def agreement(options):
+    """The largest relative gap from laplace-torch's variance of the logits, at a fixed prior."""
+    from laplace import Laplace
+
+    network = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).double()
+    x, y = torch.randn(200, 4).double(), torch.arange(200) % 3
+    data, rows = DataLoader(TensorDataset(x, y), 50), {}
+    for weights, structure in [("last_layer", "full"), ("last_layer", "diagonal"), ("all", "full")]:
+        ours = dubio.laplace(
+            network, Categorical(), data, weights=weights, structure=structure, prior_precision=2.0
+        )
+        peer = Laplace(
+            copy.deepcopy(network), "classification", weights, structure[:4], prior_precision=2.0
+        )
+        peer.fit(data)
+        theirs = peer._glm_predictive_distribution(x)[1].diagonal(0, 1, 2)
+        rows[f"{weights}, {structure}"] = {
+            "gap": float((ours.outputs(x).variance[0] / theirs - 1).abs().max())
+        }
+    report(rows)
+
+
 def speed(options):
     from laplace import Laplace
 
@@ -155,4 +177,4 @@ def speed(options):
 
 
 if __name__ == "__main__":
-    run([detection, likelihood, speed])
+    run([detection, likelihood, agreement, speed])
