@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils.data import DataLoader
 
 from dubio.checks import as_tensor
@@ -36,13 +38,25 @@ def take(x: Inputs, rows: slice | Tensor) -> Inputs:
     return each(x, lambda part: part[rows])
 
 
+def anchor_of(network: nn.Module) -> Tensor:
+    """A tensor with the device and dtype that the network's inputs need."""
+    tensors = chain(network.parameters(), network.buffers())
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+
+
 def moved(x: Inputs, like: Tensor) -> Inputs:
     """On the device of `like` and, unless they are whole numbers such as tokens, in its dtype."""
     return each(x, lambda part: part.to(like if part.is_floating_point() else like.device))
 
 
 def call(network: Callable[..., Any], x: Inputs) -> Any:
-    return output_of(network(**x) if takes_keywords(network, x) else network(x))
+    return output_of(network(**x) if _takes_keywords(network, x) else network(x))
+
+
+def call_with(network: nn.Module, weights: dict[str, Tensor], x: Inputs) -> Any:
+    """`call`, with these weights in place of the network's own."""
+    arguments = ((), dict(x)) if _takes_keywords(network, x) else ((x,), {})
+    return output_of(functional_call(network, weights, *arguments))
 
 
 def output_of(result: Any) -> Any:
@@ -52,7 +66,7 @@ def output_of(result: Any) -> Any:
     return result[0] if isinstance(result, tuple | list) else result
 
 
-def takes_keywords(network: Any, x: Inputs) -> bool:
+def _takes_keywords(network: Any, x: Inputs) -> bool:
     """A dict is spread over the arguments, unless the network wants it whole."""
     if not isinstance(x, Mapping):
         return False

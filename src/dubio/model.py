@@ -1,7 +1,6 @@
 """A network and a likelihood: the thing that is trained, predicts, and is saved."""
 
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -243,8 +242,7 @@ class Model(nn.Module):
 
     def anchor(self) -> Tensor:
         """A tensor with the device and dtype that inputs need."""
-        tensors = chain(self.network.parameters(), self.network.buffers())
-        return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+        return batches.anchor_of(self.network)
 
     def save(self, path: storage.PathLike) -> None:
         """Write weights, likelihood and calibration. `dubio.load` needs the architecture again."""

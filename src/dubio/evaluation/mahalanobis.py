@@ -11,7 +11,6 @@ from dubio import batches
 from dubio.checks import check_finite
 from dubio.distributed import copy_from_first, rank, summed, world_size
 from dubio.evaluation.detectors import Detector
-from dubio.inference.features import anchor_of
 
 _LEAST_SHRINKAGE = 1e-6
 
@@ -70,7 +69,7 @@ class Mahalanobis(Detector):
         if self.options["perturbation"]:
             if not isinstance(x, Tensor) or not x.is_floating_point():
                 raise ValueError("perturbation needs inputs that are one tensor of real numbers")
-            x = x if self.network is None else batches.moved(x, anchor_of(self.network))
+            x = x if self.network is None else batches.moved(x, batches.anchor_of(self.network))
             with torch.enable_grad():
                 free = x.detach().requires_grad_()
                 (slope,) = torch.autograd.grad(self._distance(free).sum(), free)

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, jacrev, vmap
+from torch.func import jacrev, vmap
 from torch.nn import functional
 
 from dubio import batches
 from dubio.distributed import summed
-from dubio.inference.features import anchor_of, can_vectorise, run, watching
+from dubio.inference.features import can_vectorise, run, watching
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import Information
 from dubio.model import Model
@@ -127,12 +127,11 @@ def count_weights(network: nn.Module) -> int:
 def jacobians(network: nn.Module, x: batches.Inputs) -> Iterator[tuple[Tensor, Tensor]]:
     """A few rows at a time: their outputs `[N, P]` and gradients `[N, P, weights]`."""
     weights = {name: parameter.detach() for name, parameter in network.named_parameters()}
-    x = batches.moved(x, anchor_of(network))
+    x = batches.moved(x, batches.anchor_of(network))
 
     def of_row(weights: dict[str, Tensor], row: Any) -> tuple[Tensor, Tensor]:
         row = batches.each(row, lambda part: part[None])
-        arguments = ((), dict(row)) if batches.takes_keywords(network, row) else ((row,), {})
-        output = batches.output_of(functional_call(network, weights, *arguments)).flatten()
+        output = batches.call_with(network, weights, row).flatten()
         return output, output
 
     def of_one(rows: Any) -> tuple[Tensor, Tensor]:

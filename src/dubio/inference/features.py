@@ -11,10 +11,6 @@ from dubio import batches
 from dubio.nn.modes import in_mode
 
 
-def anchor_of(network: nn.Module) -> Tensor:
-    return next((p for p in network.parameters() if p.is_floating_point()), torch.empty(0))
-
-
 @contextmanager
 def watching(
     layers: Sequence[nn.Module], keep: Callable[[Any, Any], Any] = lambda first, _: first
@@ -34,7 +30,7 @@ def watching(
 def run(network: nn.Module, x: batches.Inputs) -> Any:
     """The output in evaluation mode."""
     with in_mode(network, training=False):
-        return batches.call(network, batches.moved(x, anchor_of(network)))
+        return batches.call(network, batches.moved(x, batches.anchor_of(network)))
 
 
 def last_linear(network: nn.Module, x: batches.Inputs) -> str:

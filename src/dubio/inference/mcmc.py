@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import vmap
 
 from dubio import batches
 from dubio.checks import as_tensor, check_choice
@@ -95,13 +95,12 @@ class Sampled(Stacked, Wrapper):
     def forward(self, x: batches.Inputs) -> Tensor:
         flat = Flat(self.network)
         size = sum(shape.numel() for shape in flat.shapes)
-        arguments = ((), dict(x)) if batches.takes_keywords(self.network, x) else ((x,), {})
 
         def one(weights: dict[str, Tensor]) -> Tensor:
-            return batches.output_of(functional_call(self.network, weights, *arguments))
+            return batches.call_with(self.network, weights, x)
 
-        parts = self.samples.split(_DRAWS_PER_PASS)
         if can_vectorise(self.network):
+            parts = self.samples.split(_DRAWS_PER_PASS)
             output = torch.cat([vmap(one)(flat.named(part[:, :size])) for part in parts])
         else:
             output = torch.stack([one(flat.named(draw[:size])) for draw in self.samples])
