@@ -1,4 +1,4 @@
-"""Time and memory, on generated data that no default was tuned to."""
+"""Time and memory, on generated data."""
 
 import subprocess
 import sys
