@@ -94,3 +94,25 @@ def standardised(split):
         [torch.tensor((v - a.mean(0)) / (a.std(0) + 1e-12)) for v in (a, b)] for a, b in pairs
     )
     return x, y, x_test, y_test
+
+
+def untuned(rows, columns, classes=0, test_rows=4000, seed=0):
+    """A generated table on which no default was chosen.
+
+    Columns are correlated, and a third are skewed and a third whole numbers. The outcome adds up
+    steps, which suit trees, and ridges and products, which suit networks.
+    """
+    rng, total = np.random.default_rng(seed), rows + test_rows
+    used = rng.permutation(columns)[: min(columns, 30)]
+    picks, cuts = rng.choice(used, (3, 6, 2)), rng.normal(0, 0.6, (6, 2))
+    weights, loadings = rng.normal(size=(18, max(classes, 1))), rng.normal(0, 0.3, (3, columns))
+    z = rng.normal(size=(total, columns)) + rng.normal(size=(total, 3)) @ loadings
+    steps, ridges, products = (z[:, pairs] for pairs in picks)
+    terms = np.c_[(steps > cuts).prod(2), np.tanh(ridges.sum(2)), np.sin(products).prod(2)]
+    signal = (terms - terms.mean(0)) / terms.std(0) @ weights / np.linalg.norm(weights, axis=0)
+    if classes:
+        y = (3 * signal + rng.gumbel(size=signal.shape)).argmax(1)
+    else:
+        y = rng.normal(signal[:, 0], 0.3 * np.exp(z[:, used[0]] / 4))
+    z[:, 1::3], z[:, 2::3] = np.exp(z[:, 1::3] / 2), np.round(4 * z[:, 2::3])
+    return Split.at(pd.DataFrame(z.round(4)).add_prefix("x"), y, np.arange(rows, total))

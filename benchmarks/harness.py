@@ -3,11 +3,19 @@
 import argparse
 import json
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def run(parts):
@@ -37,6 +45,14 @@ def timed(function, *args, **kwargs):
 
 def fastest(function, repeats=3):
     return min(timed(function)[1] for _ in range(repeats))
+
+
+def command(*arguments):
+    """Seconds and peak gigabytes of one run of the command line."""
+    # A child's peak starts at its parent's size, so a small process stands between.
+    launch = [sys.executable, "-c", MEASURE, sys.executable, "-m", "dubio", *map(str, arguments)]
+    seconds, kilobytes = subprocess.run(launch, capture_output=True, check=True).stdout.split()[-2:]
+    return {"s": float(seconds), "GB": int(kilobytes) / 1e6}
 
 
 def geometric_mean(values):
