@@ -9,6 +9,7 @@ import pandas as pd
 
 from dubio.checks import check_level, listed
 from dubio.cli.cluster import scored_pieces
+from dubio.tabular.cells import Dialect
 from dubio.tabular.reading import read_batches
 from dubio.tabular.writing import write_batches
 
@@ -17,15 +18,18 @@ def predict_file(
     model: Any, data: Path, output: Path, level: float, scheduler: str | None, decimal: str | None
 ) -> None:
     check_level(level, "--level")
-    score = partial(with_predictions, level=level)
+    score = partial(with_predictions, level=level, decimal=Dialect(decimal).decimal)
     if scheduler is None:
-        with closing(read_batches(data, decimal)) as batches:
+        with closing(read_batches(data)) as batches:
             write_batches(output, (score(model, rows) for rows in batches))
     else:
         write_batches(output, scored_pieces(scheduler, model, data, score))
 
 
-def with_predictions(model: Any, rows: pd.DataFrame, level: float) -> pd.DataFrame:
+def with_predictions(
+    model: Any, rows: pd.DataFrame, level: float, decimal: str | None
+) -> pd.DataFrame:
+    rows.attrs["decimal"] = decimal
     added = model.predict_frame(inputs_of(model, rows), level).set_axis(rows.index)
     if taken := [name for name in added if name in rows]:
         raise ValueError(

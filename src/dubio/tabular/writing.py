@@ -1,26 +1,28 @@
 """Writing a table, a batch at a time. The file appears whole or not at all."""
 
-import io
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyarrow import compute
 
 from dubio.storage import PathLike, replacing
 from dubio.tabular import cells
 from dubio.tabular.reading import JSON_LINES, PARQUET
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_PLAIN_NUMBER = r"^[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?$"
 _SHEET_ROWS, _SHEET_CELL = 1_048_575, 32_767
 
 
 def write_batches(path: PathLike, frames: Iterable[pd.DataFrame]) -> None:
     """The name's ending picks the format, and CSV is the default. "-" is standard output."""
     if str(path) == "-":
-        _write_separated(sys.stdout, frames, ",")
+        _write_separated(sys.stdout.buffer, frames, ",")
         return
     suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]] or [""]
     with replacing(path) as draft:
@@ -36,39 +38,53 @@ def _write_text(draft: Path, frames: Iterable[pd.DataFrame], suffixes: set[str])
     from fsspec.compression import compr
     from fsspec.utils import infer_compression
 
-    with draft.open("wb") as raw:
-        packing = infer_compression(draft.name)
-        packed = compr[packing](raw, mode="w")
-        with io.TextIOWrapper(packed, encoding="utf-8", newline="") as file:
-            if suffixes.isdisjoint(JSON_LINES):
-                _write_separated(file, frames, "\t" if ".tsv" in suffixes else ",")
-                return
-            for frame in filter(len, frames):
-                frame.to_json(
-                    file, orient="records", lines=True, double_precision=15, date_format="iso"
-                )
+    with draft.open("wb") as raw, compr[infer_compression(draft.name)](raw, mode="w") as file:
+        if suffixes.isdisjoint(JSON_LINES):
+            _write_separated(file, frames, "\t" if ".tsv" in suffixes else ",")
+            return
+        options: Any = {"lines": True, "double_precision": 15, "date_format": "iso"}
+        for frame in filter(len, frames):
+            file.write(frame.to_json(orient="records", **options).encode())
 
 
-def _write_separated(file: IO[str], frames: Iterable[pd.DataFrame], separator: str) -> None:
+def _write_separated(file: IO[bytes], frames: Iterable[pd.DataFrame], separator: str) -> None:
+    from pyarrow import csv
+
     for number, frame in enumerate(frames):
-        safe = pd.DataFrame({i: _as_text(values) for i, (_, values) in enumerate(frame.items())})
-        header = [_escaped(name) for name in frame.columns] if number == 0 else False
-        safe.to_csv(file, sep=separator, header=header, index=False, lineterminator="\r\n")
+        header = [pa.array([_escaped(name)]) for name in frame.columns]
+        rows = [_as_cells(values) for _, values in frame.items()]
+        for columns in [header, rows] if number == 0 else [rows]:
+            # Arrow quotes all text or none.
+            texts = (column for column in columns if column.type == pa.string())
+            quoted = any(_matches(text, f'["\\r\\n{separator}]').any() for text in texts)
+            style = "needed" if quoted else "none"
+            options = csv.WriteOptions(
+                include_header=False, delimiter=separator, quoting_style=style
+            )
+            csv.write_csv(pa.table(columns, names=list(frame.columns)), file, options)
 
 
-def _as_text(values: pd.Series) -> pd.Series:
-    if values.dtype.kind not in "OU":
-        return values
-    risky = values.astype("string[pyarrow]").str.contains(r"^\s*[-=+@]|^[\t\r]", na=False)
+def _as_cells(values: pd.Series) -> pa.Array:
+    if values.dtype.kind in "iuf":
+        return pa.array(values)
+    texts = pa.array(values.astype("string[pyarrow]")).cast(pa.string())
+    if (risky := _matches(texts, r"^[\s\p{Z}]*[-=+@]|^[\t\r]")).any():
+        risky &= ~_matches(texts, _PLAIN_NUMBER)  # Spares most numbers the slower, full reading.
     if not risky.any():
-        return values
-    values = values.astype(object)
-    return values.mask(risky, values[risky].map(_escaped))
+        return texts
+    escaped = texts.to_numpy(zero_copy_only=False)
+    escaped[risky] = [_escaped(text) for text in escaped[risky]]
+    return pa.array(escaped, pa.string())
 
 
-def _escaped(value: Any) -> Any:
+def _matches(texts: pa.Array, pattern: str) -> Any:
+    found = compute.match_substring_regex(texts, pattern).fill_null(False)
+    return np.array(found.to_numpy(zero_copy_only=False))
+
+
+def _escaped(value: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the cell. Numbers need none."""
-    if not isinstance(value, str) or cells.is_number(value.strip()):
+    if cells.is_number(value.strip()):
         return value
     runs = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
     return f"'{value}" if runs else value
