@@ -34,7 +34,8 @@ class Opinions:
         self.model, self.anchor, self.draws = model, anchor, None
         if layers:
             with torch.no_grad(), private_randomness(seed, anchor.device):
-                shared: Any = {layer: layer.draw(count) for layer in layers}
+                drawn = {layer: layer.draw(count) for layer in layers}
+            shared: Any = {layer: own for layer, own in drawn.items() if own is not None}
             self.draws = context.Draws(count, seed, shared, stacked=stacked)
 
     def __call__(self, x: batches.Inputs) -> Output:
@@ -49,7 +50,7 @@ class Opinions:
 
     def _rows_per_pass(self, draws: context.Draws, x: Tensor) -> int:
         """Until a pass shows where the draws begin, they are taken to begin at the input."""
-        per_row = context.cost_of(x.shape, x.shape[1:].numel())
+        per_row = x.shape[1:].numel() * (6 if x.ndim >= 4 else 1)
         cost = max(draws.widest or per_row, 32) * draws.count
         budget = _VALUES_PER_PASS * (16 if self.anchor.is_cuda else 1)
         return max(min(budget // cost, budget // max(per_row, 1)), _MIN_ROWS)

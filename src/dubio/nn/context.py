@@ -45,18 +45,20 @@ class Pass:
 class Draws:
     count: int
     seed: int
-    shared: dict[nn.Module, Tensor | None]
+    shared: dict[nn.Module, Tensor]
     stacked: bool = False
     n_rows: int = 0
+    own: dict[nn.Module, Tensor] = field(default_factory=dict)
     index: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.long))
     calls: int = 0
     widest: int = 0
     vectorised: bool = True
 
-    def of(self, layer: nn.Module) -> Tensor:
-        drawn = self.shared[layer]
-        assert drawn is not None
-        return drawn.index_select(0, self.index[None])[0]
+    def note_size(self, values: Tensor) -> None:
+        """Record a tensor that differs between draws, so that later passes can fit the cache."""
+        # Images count several times over, because the layers after them add channels.
+        per_row = values.numel() // max(self.n_rows, 1) * (6 if values.ndim >= 4 else 1)
+        self.widest = max(self.widest, per_row)
 
     def uniform(self, shape: torch.Size, like: Tensor) -> Tensor:
         """Noise for a tensor of this shape, the same for every row and for any padding."""
@@ -65,12 +67,7 @@ class Draws:
         # Rows come second after members, or after time. Heads may be folded in with the rows.
         second = len(shape) > 2 and (self.stacked or (shape[0] % n_rows and shape[1] == n_rows))
         axis, each = (1, 1) if second else (0, 1 if shape[0] % n_rows else shape[0] // n_rows)
-        self.widest = max(
-            self.widest,
-            cost_of(
-                like.shape, like.numel() // (shape[1] if second else n_rows) if like.numel() else 0
-            ),
-        )
+        self.note_size(like)
         key: Any = 0
         for dim, size in enumerate(shape):
             own = max(each, 1) if dim == axis else size
@@ -88,22 +85,18 @@ class Draws:
     ) -> list[Tensor]:
         """The results of `forward`, each with the draws on a new first axis."""
 
-        def one(index: Tensor) -> tuple[Tensor, ...]:
+        def one(index: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
             self.index, self.calls, self.n_rows = index, 0, n_rows
+            self.own = dict(zip(self.shared, own, strict=True))
             return forward()
 
-        indices = torch.arange(self.count, device=device)
+        each = torch.arange(self.count, device=device), *self.shared.values()
         if self.vectorised:
             try:
-                return list(torch.vmap(one, randomness="different")(indices))
+                return list(torch.vmap(one, randomness="different")(*each))
             except RuntimeError:  # Branching on values, or writing in place, needs a loop.
                 self.vectorised = False
-        return [torch.stack(parts) for parts in zip(*map(one, indices), strict=True)]
-
-
-def cost_of(shape: torch.Size, values_per_row: int) -> int:
-    """Images count several times over, because the layers after them add channels."""
-    return values_per_row * (6 if len(shape) >= 4 else 1)
+        return [torch.stack(parts) for parts in zip(*map(one, *each), strict=True)]
 
 
 _CURRENT: ContextVar[Pass | None] = ContextVar("dubio_pass", default=None)

@@ -34,7 +34,12 @@ class _Variational(context.RandomLayer):
     def _weights(self) -> Tensor:
         """One draw, shared by all rows."""
         draws = context.current().draws
-        return self.posterior.draw(1)[0] if draws is None else draws.of(self)
+        return self.posterior.draw(1)[0] if draws is None else draws.own[self]
+
+    def _noted(self, output: Tensor) -> Tensor:
+        if (draws := context.current().draws) is not None:
+            draws.note_size(output)
+        return output
 
 
 class DenseVariational(_Variational):
@@ -72,7 +77,7 @@ class DenseVariational(_Variational):
             return self.posterior.times(functional.pad(x, (0, int(self.has_bias)), value=1))
         weights = self._weights()
         output = x @ weights[..., : self.n_in, :]
-        return output + weights[..., -1:, :] if self.has_bias else output
+        return self._noted(output + weights[..., -1:, :] if self.has_bias else output)
 
     def extra_repr(self) -> str:
         return f"{self.n_in}, {self.n_out}"
@@ -99,7 +104,7 @@ class Conv2dVariational(_Variational):
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and type(self.posterior) is Gaussian):
-            return self._with(x, self._weights())
+            return self._noted(self._with(x, self._weights()))
         mean = self._with(x, self.posterior.mean)
         variance = self._with(x.square(), self.posterior.variances)
         return torch.addcmul(

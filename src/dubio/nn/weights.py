@@ -83,9 +83,9 @@ class Gaussian(WeightPosterior):
 
     def even_draws(self, count: int) -> Tensor:
         """Draws in mirrored pairs. Enough of them match the covariance exactly."""
-        half = torch.randn(math.ceil(count / 2), self.noise_size, dtype=torch.float64)
+        half = torch.randn(math.ceil(count / 2), self.noise_size)
         if len(half) >= 2 * self.noise_size:
-            half = torch.linalg.qr(half)[0] * len(half) ** 0.5 * half[0].sign()
+            half = torch.linalg.qr(half.double())[0] * len(half) ** 0.5 * half[0].sign()
         return self.mean + self.spread(torch.cat([half, -half])[:count].to(self.mean))
 
     def distribution(self) -> Distribution:
