@@ -86,13 +86,19 @@ class _Graph(nn.Module):
         self.networks = nn.ModuleList(network.module for network in fitted.core.networks)
 
     def forward(self, table: Tensor) -> tuple[Tensor, ...]:
-        fitted, cells = self.fitted, []
+        fitted, cells, start = self.fitted, list[Tensor](), 0
+        # Runs of plain columns go through whole, or a wide table would make a huge graph.
         for position, column in enumerate(fitted.encoder.columns):
+            sentinels = column.style.missing if isinstance(column, Number) else []
+            if not (sentinels or isinstance(column, Date | Ignored)):
+                continue
             values = table[:, position : position + (not isinstance(column, Ignored))]
-            for sentinel in column.style.missing if isinstance(column, Number) else []:
+            for sentinel in sentinels:
                 values = values.where(values != values.new_tensor(sentinel), torch.nan)
-            cells.append(column.features(values) if isinstance(column, Date) else values)
-        belief: Any = fitted.predict(fitted.encoder.encode(cells))
+            values = column.features(values) if isinstance(column, Date) else values
+            cells, start = [*cells, table[:, start:position], values], position + 1
+        cells = [part for part in [*cells, table[:, start:]] if part.shape[1]]
+        belief: Any = fitted.predict(fitted.encoder.encode(torch.cat(cells, 1)))
         if isinstance(fitted.outcomes, Classes):
             return (
                 belief.probs,

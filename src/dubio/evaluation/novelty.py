@@ -35,7 +35,9 @@ class Novelty:
         x, parts = x[chosen].double().nan_to_num(), parts[chosen]
         centre, some = x.mean(0), slice(_MAX_HELD_OUT)
         x = x - centre
-        found = nearest_apart(x[some], parts[some], x, parts, min(5, fewest_apart(parts)))[1]
+        # Typical steps need no fine division of the rows, and each part costs a search.
+        coarse = parts.unique(return_inverse=True)[1] % 5
+        found = nearest_apart(x[some], coarse[some], x, coarse, min(5, fewest_apart(coarse)))[1]
         steps = (x[found] - x[some, None]).flatten(0, 1)
         variances, axes = torch.linalg.eigh(steps.T @ steps / len(steps))
         typical = variances.mean() if steps.any() else 1

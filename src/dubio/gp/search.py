@@ -3,7 +3,10 @@
 Each stage hands its curvature to the next, so the costly last stage takes only a few steps.
 """
 
+import math
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -38,10 +41,12 @@ def search(
     tolerance: float = 0.01,
     fine: bool = True,
     pull: float = 0.0,
+    deadline: float = math.inf,
 ) -> None:
     """Set the parameters of `module`, which holds `kernel`. `tolerance` is in nats.
 
-    `fine` adds starts at short length scales. `pull` keeps the result nearer to the start.
+    `fine` adds starts at short length scales. `pull` keeps the result nearer to the start. The
+    search stops at the `deadline`, a reading of `time.monotonic`.
     """
     sizes = [len(x)]
     while sizes[0] > 1.25 * _FIRST_ROWS:
@@ -60,7 +65,7 @@ def search(
     # Over many cycles a tiny change of period loses the phase, so periods start with short steps.
     periods = {p for name, p in module.named_parameters() if name.endswith("log_period")}
     strides = _vector([torch.full_like(p, 1e-6 if p in periods else 10) for p in parameters])
-    climb = _Climb(parameters, evidence, first, strides)
+    climb = _Climb(parameters, evidence, first, strides, deadline)
     tries = [climb(order[: sizes[0]], start, None, pull=0.1, tolerance=0.1) for start in starts]
     _, best, curvature = min(tries, key=lambda result: result[0])
     for before, size in pairwise(sizes[:-1]):
@@ -70,14 +75,15 @@ def search(
     module.zero_grad()
 
 
+@dataclass(frozen=True)
 class _Climb:
     """BFGS. `pull` is the precision of a prior that keeps a few rows from switching inputs off."""
 
-    def __init__(
-        self, parameters: Sequence[Tensor], evidence: Evidence, centre: Any, strides: Any
-    ) -> None:
-        self.parameters, self.evidence, self.centre = parameters, evidence, centre
-        self.strides = strides
+    parameters: Sequence[Tensor]
+    evidence: Evidence
+    centre: Any
+    strides: Any
+    deadline: float
 
     def __call__(
         self,
@@ -90,11 +96,13 @@ class _Climb:
     ) -> tuple[float, Any, Any]:
         from scipy.optimize import minimize
 
+        if time.monotonic() > self.deadline:
+            return np.inf, start, inverse_hessian
         values = [np.inf, np.inf]
 
         def stop_when_flat(intermediate_result: Any) -> None:
             values.append(intermediate_result.fun)
-            if values[-3] - values[-1] < 2 * tolerance:
+            if values[-3] - values[-1] < 2 * tolerance or time.monotonic() > self.deadline:
                 raise StopIteration
 
         dense = len(start) <= _DENSE_LIMIT

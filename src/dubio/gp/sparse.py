@@ -1,6 +1,7 @@
 """Sparse regression through inducing points (Titsias 2009). Time is linear in the rows."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,9 +46,12 @@ def whitener(kernel: Kernel, points: Tensor) -> Tensor:
 
 
 def fit_prior(
-    prior: Prior, x: Tensor, y: Tensor, noise_shape: Tensor, count: int, pull: float = 0.0
+    prior: Prior, x: Tensor, y: Tensor, noise_shape: Tensor, count: int, **options: Any
 ) -> None:
-    """Hyperparameters that suit about `count` inducing points, from a sample of the rows."""
+    """Hyperparameters that suit about `count` inducing points, from a sample of the rows.
+
+    `options` are those of `search`.
+    """
     some = torch.randperm(len(x))[:_SEARCH_ROWS]
     x, y, noise_shape = x[some], y[some], noise_shape[some]
     points = inducing_points(x, min(count, _SEARCH_POINTS))
@@ -57,7 +61,7 @@ def fit_prior(
         value.backward()
         return float(value.detach())
 
-    search(prior, prior.kernel, bound, x, float(prior.scale), tolerance=0.5, pull=pull)
+    search(prior, prior.kernel, bound, x, float(prior.scale), tolerance=0.5, **options)
 
 
 def whitened_posterior(

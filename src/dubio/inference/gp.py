@@ -1,5 +1,6 @@
 """Gaussian processes as models."""
 
+import math
 from typing import Any
 
 import torch
@@ -131,6 +132,7 @@ def regress(
     inducing: int | None,
     optimize: bool = True,
     pull: float = 0.0,
+    deadline: float = math.inf,
 ) -> tuple[Posterior, float]:
     """The posterior and the log evidence, or its bound. `shape` multiplies each row's noise."""
     if not optimize:
@@ -140,11 +142,10 @@ def regress(
         def evidence(rows: Tensor) -> float:
             return exact.evidence(prior, x[rows], y[rows], shape[rows])
 
-        search(
-            prior, prior.kernel, evidence, x, float(prior.scale), pull=pull, tolerance=0.01 + pull
-        )
+        options: Any = {"tolerance": 0.01 + pull, "pull": pull, "deadline": deadline}
+        search(prior, prior.kernel, evidence, x, float(prior.scale), **options)
     else:
-        sparse.fit_prior(prior, x, y, shape, inducing, pull)
+        sparse.fit_prior(prior, x, y, shape, inducing, pull=pull, deadline=deadline)
     if inducing is None:
         return exact.condition(prior, x, y, shape)
     points = sparse.inducing_points(x, inducing, getattr(prior.kernel, "lengthscale", None))
@@ -190,6 +191,7 @@ def class_prior(
     inference: str,
     optimize: bool = True,
     pull: float = 0.0,
+    deadline: float = math.inf,
 ) -> Prior:
     prior = Prior(x, signs[0], kernel, "zero", noise=1.0)
     approximate = classes.laplace if inference == "laplace" else classes.propagate
@@ -202,16 +204,8 @@ def class_prior(
         return last.log_evidence
 
     if optimize:
-        search(
-            prior,
-            prior.kernel,
-            evidence,
-            x,
-            _CLASS_VARIANCE,
-            tolerance=0.01 + pull,
-            fine=False,
-            pull=pull,
-        )
+        options: Any = {"tolerance": 0.01 + pull, "pull": pull, "deadline": deadline}
+        search(prior, prior.kernel, evidence, x, _CLASS_VARIANCE, fine=False, **options)
     else:
         prior.kernel.adapt(spread_of(x), _CLASS_VARIANCE)
     return prior

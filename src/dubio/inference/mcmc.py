@@ -1,6 +1,7 @@
 """MCMC over a network's weights."""
 
 import copy
+import timeit
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -182,6 +183,7 @@ def sample(
     *,
     descent: int = 300,
     max_leaps: int = _MAX_LEAPS,
+    time_limit: float | None = None,
 ) -> Tensor:
     """`[draws, chains, weights]`. `log_likelihood(position, rows)` is `[chains, rows]`."""
     if sampler == "auto":
@@ -198,6 +200,9 @@ def sample(
         return energy.detach() + scaled.double().square().sum(1) / 2, force + scaled / prior_stds
 
     start = samplers.descend(gradient, start, descent)
-    if sampler == "hmc":
-        return samplers.hamiltonian(gradient, start, draws, warmup, max_leaps)
-    return samplers.stochastic(gradient, start, draws, warmup, _THIN)
+    stride = max_leaps if sampler == "hmc" else _THIN
+    if time_limit is not None:  # Draws move less, and so mix worse, but there are as many.
+        seconds = min(timeit.repeat(lambda: gradient(start), number=1, repeat=2))
+        stride = min(max(int(time_limit / seconds / (draws + warmup)), 1), stride)
+    advance = samplers.hamiltonian if sampler == "hmc" else samplers.stochastic
+    return advance(gradient, start, draws, warmup, stride)

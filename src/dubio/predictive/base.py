@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -13,6 +13,8 @@ from dubio.checks import as_tensor
 
 # A tensor on the PyTorch side, an array from the estimators.
 Values = Any
+# Values in one pass: enough to hide Python's overhead, few enough to stay in cache.
+CHUNK = 1 << 17
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -73,11 +75,16 @@ class Predictive(ABC):
 
     def as_arrays(self) -> Self:
         """The same distribution, answering in NumPy arrays."""
-        return replace(self, dtype=None)
+        return self._answering_in(None)
 
     def as_tensors(self) -> Self:
         """The same distribution, answering in float64 tensors."""
-        return replace(self, dtype=torch.float64)
+        return self._answering_in(torch.float64)
+
+    def _answering_in(self, dtype: torch.dtype | None) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), dtype=dtype)  # Unlike `replace`, this keeps what is cached.
+        return twin
 
     def _typical(self, *names: str) -> str:
         """For `repr`: the mean of each of these over the first rows."""

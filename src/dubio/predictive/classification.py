@@ -1,6 +1,7 @@
 """The predictive distribution over classes. Uncertainty is measured in nats."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dubio.checks import as_tensor, listed, match_targets
-from dubio.predictive.base import Predictive, Values, frame_of, pick, widened
+from dubio.predictive.base import CHUNK, Predictive, Values, frame_of, pick, widened
 from dubio.randomness import new_generator
 
 
@@ -27,39 +28,50 @@ class ClassPredictive(Predictive):
     classes: NDArray[Any] | None = None
     class_axis: int = -1
 
+    def _by_rows(self, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        """`compute` takes a few rows' log probabilities, `[K, S, N, ...]`, and puts rows first."""
+        size = max(CHUNK // max(self.logits[:, :1].numel(), 1), 1)
+        parts = (self.logits,) if torch.compiler.is_exporting() else self.logits.split(size, 1)
+        # With classes in front, a sum over a few of them is as quick as one over many.
+        return torch.cat([compute(widened(p.movedim(-1, 0)).log_softmax(0)) for p in parts])
+
     @cached_property
-    def _log_probs(self) -> Tensor:
-        return widened(self.logits).log_softmax(-1)
+    def _probs(self) -> Tensor:
+        return self._by_rows(lambda logs: logs.exp().mean(1).movedim(0, -1))
+
+    @cached_property
+    def _aleatoric(self) -> Tensor:
+        return self._by_rows(lambda logs: -(logs.exp() * logs.clamp(min=-1e4)).sum(0).mean(0))
 
     @property
     def members(self) -> Values:
         axis = self.class_axis + (self.class_axis > 0)
-        return self._export(self._log_probs.exp().movedim(-1, axis))
+        return self._export(widened(self.logits).softmax(-1).movedim(-1, axis))
 
     @property
     def probs(self) -> Values:
         """The probability of each class, `[N, K]`."""
-        return self._export(self._log_probs.exp().mean(0).movedim(-1, self.class_axis))
+        return self._export(self._probs.movedim(-1, self.class_axis))
 
     @property
     def aleatoric(self) -> Values:
         """The opinions' mean entropy."""
-        return self._export(_entropy(self._log_probs.exp()).mean(0))
+        return self._export(self._aleatoric)
 
     @property
     def epistemic(self) -> Values:
         """The mutual information between the class and the choice of opinion."""
-        probs = self._log_probs.exp()
-        return self._export((_entropy(probs.mean(0)) - _entropy(probs).mean(0)).clamp(min=0))
+        total = -(self._probs * self._probs.clamp(min=1e-37).log()).sum(-1)
+        return self._export((total - self._aleatoric).clamp(min=0))
 
     def log_prob(self, y: Any) -> Values:
         positions = self.positions(y).expand(self.logits.shape[:-1])
-        chosen = self._log_probs.gather(-1, positions[..., None])
+        chosen = widened(self.logits).log_softmax(-1).gather(-1, positions[..., None])
         joint = chosen.flatten(2).sum(-1)
         return self._export(joint.logsumexp(0) - math.log(len(joint)))
 
     def sample(self, n: int, *, seed: int | None = None) -> Values:
-        probs = self._log_probs.exp().mean(0)
+        probs = self._probs
         drawn = pick(probs, n, new_generator(seed, probs.device)).movedim(-1, 0)
         return self._export(drawn) if self.classes is None else self.classes[drawn.cpu().numpy()]
 
@@ -76,7 +88,7 @@ class ClassPredictive(Predictive):
             y = torch.tensor([known[label] for label in labels], dtype=torch.long)
         positions = match_targets(as_tensor(y), self.logits.shape[1:-1])
         check_positions(positions, self.logits.shape[-1])
-        return positions.to(self._log_probs.device, torch.long)
+        return positions.to(widened(self.logits[:0]).device, torch.long)
 
     def to_frame(self) -> Any:
         """A pandas frame of each row's class probabilities and uncertainties."""
@@ -106,7 +118,3 @@ def check_positions(y: Tensor, n_classes: int) -> None:
         raise ValueError(
             f"y must hold class positions from 0 to {n_classes - 1}; got {y[bad][0].item()}"
         )
-
-
-def _entropy(probs: Tensor) -> Tensor:
-    return -(probs * probs.clamp(min=1e-37).log()).sum(-1)

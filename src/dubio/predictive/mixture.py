@@ -12,7 +12,7 @@ from dubio.predictive.families import Family, Symmetric, normal_cdf
 
 _MAX_ITERATIONS = 200
 _LAST_MISS = 1e-5
-_HALVINGS = 26
+_HALVINGS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,10 @@ class Mixture:
                 middle = (low + high) / 2
                 short = (weights * family.cdf(middle)).sum(0) < normal_cdf(probits)
                 low, high = middle.where(short, low), high.where(short, middle)
-            return (low + high) / 2
+            middle = (low + high) / 2
+            below, density = ((weights * part).sum(0) for part in family.cdf_and_density(middle))
+            newton = middle - (below - normal_cdf(probits)) / (density + 1e-30)
+            return newton.maximum(low).minimum(high)
         return _solve(family, weights, probits, (weights * own).sum(0), low, high)
 
     def _bisect(self, level: Tensor, below: Tensor, reaching: Tensor) -> Tensor:

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from dubio.checks import as_tensor, check_level, match_targets
-from dubio.predictive.base import Predictive, Values, frame_of
+from dubio.predictive.base import CHUNK, Predictive, Values, frame_of
+from dubio.predictive.families import Symmetric
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.target_map import TargetMap
 from dubio.randomness import new_generator
-
-# Components in one pass: enough to hide Python's overhead, few enough to stay in cache.
-_CHUNK = 1 << 17
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,6 +118,15 @@ class RegressionPredictive(Predictive):
         z = self._by_rows(lambda mixture, _: mixture.sample(n, generator).movedim(0, 1), cost=8)
         return self._export(self._map(z.movedim(1, 0)))
 
+    def with_doubt(self, variance: Tensor) -> Self:
+        """With this much more epistemic variance, `[N, ...]` on the latent scale."""
+        family, within = self.mixture.components, self.mixture.moments()[1].mean(0)
+        assert isinstance(family, Symmetric)
+        wider = replace(family, std=(family.variance + variance).sqrt())
+        latent = variance + within * (0 if self.latent_share is None else self.latent_share)
+        mixture = replace(self.mixture, components=wider)
+        return replace(self, mixture=mixture, latent_share=latent / (within + variance))
+
     def outcomes(self, y: Any) -> Tensor:
         """`y` as a tensor with one value for each row and target."""
         values = as_tensor(y, like=self.mixture.log_weights)
@@ -149,7 +156,7 @@ class RegressionPredictive(Predictive):
         if torch.compiler.is_exporting():
             return compute(self.mixture, slice(None))
         per_row = self.mixture.log_weights[:, :, :1].numel() * cost
-        size = max(_CHUNK // max(per_row, 1), 1)
+        size = max(CHUNK // max(per_row, 1), 1)
         chunks = (slice(start, start + size) for start in range(0, max(len(self), 1), size))
         return torch.cat([compute(self._mixture_at(rows), rows) for rows in chunks])
 

@@ -43,7 +43,7 @@ def coverage(covered: NDArray[Any], level: float, n_calibration: int, noun: str)
     return Verdict(question, "pass", f"Yes. {found}.{short}")
 
 
-def slices(fitted: Any, cells: list[Tensor], covered: NDArray[Any], level: float) -> Verdict:
+def slices(fitted: Any, cells: Tensor, covered: NDArray[Any], level: float) -> Verdict:
     question, tested = "Do they fail for some kind of row?", list(_slices(fitted, cells))
     if not tested:
         return Verdict(question, "note", "Too few rows to tell.")
@@ -76,7 +76,7 @@ def more_data(predictive: Any) -> Verdict:
     return Verdict("Would more data help?", "note", f"{advice}. {found}.")
 
 
-def drift(fitted: Any, cells: list[Tensor], novelty: NDArray[Any]) -> Verdict:
+def drift(fitted: Any, cells: Tensor, novelty: NDArray[Any]) -> Verdict:
     question, compared, moved = "Has the data drifted?", list(_profiled(fitted, cells)), []
     for column, profile, values in compared:
         table = torch.stack([profile.counts, profile.count(values)]).numpy()
@@ -121,13 +121,14 @@ def _chance_of_table(table: NDArray[Any], below: float) -> bool:
     )
 
 
-def _profiled(fitted: Any, cells: list[Tensor]) -> Iterator[tuple[Any, Profile, Tensor]]:
-    for column, profile, values in zip(fitted.encoder.columns, fitted.profiles, cells, strict=True):
+def _profiled(fitted: Any, cells: Tensor) -> Iterator[tuple[Any, Profile, Tensor]]:
+    columns, by_column = fitted.encoder.columns, fitted.encoder.by_column(cells)
+    for column, profile, values in zip(columns, fitted.profiles, by_column, strict=True):
         if profile is not None:
             yield column, profile, values[:, 0]
 
 
-def _slices(fitted: Any, cells: list[Tensor]) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+def _slices(fitted: Any, cells: Tensor) -> Iterator[tuple[str, NDArray[np.bool_]]]:
     for column, profile, values in _profiled(fitted, cells):
         named = {"is missing or unseen": values.isnan()}
         if isinstance(column, Category):

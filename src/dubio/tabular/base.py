@@ -118,14 +118,15 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
             )
         return kept, targets[kept], as_tensor(weight[kept] / weight[kept].mean()).float()
 
-    def read_cells(self, X: Any) -> list[Tensor]:
+    def read_cells(self, X: Any) -> Tensor:
         """Each column as numbers or codes, before scaling."""
         encoder = self._fitted().encoder
         frame, named = as_frame(X)
         names = [column.name for column in encoder.columns]
         if named and encoder.named:
+            present = set(frame.columns.tolist())
             needed = [c.name for c in encoder.columns if not isinstance(c, columns.Ignored)]
-            if absent := [name for name in needed if name not in frame.columns]:
+            if absent := [name for name in needed if name not in present]:
                 others = frame.columns.difference(names, sort=False)
                 frame = frame.rename(
                     columns={spelled_as(n, others, "the table"): n for n in absent}

@@ -113,17 +113,13 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
 
     scorers = frozen(member_folds >= 0)
     predictors = frozen(member_folds < 0) if folds.ordered else scorers
-    loss, peak = (
-        held_out_loss(rows, outputs),
-        (history.steps.index(history.best_step) + 1) / _CHECKS,
-    )
     return CrossFit(
         *predictors,
         *scorers,
         rows,
         outputs.cpu(),
-        loss,
-        peak,
+        held_out_loss(rows, outputs),
+        history.best_step / recipe.steps,
         recipe,
         time.monotonic() - began,
         _noise_share(model, x, problem, member_folds),
@@ -145,10 +141,11 @@ def _out_of_fold(
 
 
 def _noise_share(model: Model, x: Tensor, problem: Problem, member_folds: Tensor) -> Tensor | None:
-    """How much of a member's held-out error variance is noise, for each target.
+    """How much of the held-out error variance is noise, for each target.
 
-    A fit that absorbs a share h of the noise has variance (1 - h) on its own rows and 1 / (1 - h)
-    on others, in units of the noise. The ratio of the two standard deviations is therefore 1 - h.
+    Members that absorb a share h of a row's noise err by (1 - h) times as much on it as members
+    that hold it out, whose variance is 1 / (1 - h) of the noise's. The slope of the one error on
+    the other is therefore the answer, and what members get wrong independently drops out of it.
     """
     if problem.head.classifies or problem.folds.ordered:
         return None
@@ -156,7 +153,10 @@ def _noise_share(model: Model, x: Tensor, problem: Problem, member_folds: Tensor
     rows = rows[:: math.ceil(len(rows) / _ROWS_PER_CHECK)]
     belief: Any = model.predictive(model.outputs(x[rows], 256))
     means, variances = (part.cpu() for part in belief.mixture.moments())
-    errors = ((means - problem.y[rows]).abs() / variances.mean(0).sqrt()).clamp(max=5)
+    errors = ((means - problem.y[rows]) / variances.mean(0).sqrt()).clamp(-5, 5)
     errors = errors.unflatten(0, (-1, len(member_folds))).mean(0)
-    trained = problem.folds.trains(member_folds)[rows].T
-    return (errors[trained].mean(0) / errors[~trained].mean(0)).nan_to_num(1)
+    trained = problem.folds.trains(member_folds)[rows].T.to(errors)
+    inside, outside = (
+        torch.einsum("mn,mn...->n...", own / own.sum(0), errors) for own in (trained, 1 - trained)
+    )
+    return ((inside * outside).sum(0) / outside.square().sum(0)).nan_to_num(1)

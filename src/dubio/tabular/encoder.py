@@ -1,7 +1,9 @@
 """A table as one matrix: numbers, then flags, then codes. NaN marks what training never saw."""
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -13,15 +15,16 @@ from dubio.batches import split_rows
 from dubio.checks import as_tensor, check_columns
 from dubio.storage import storable
 from dubio.tabular import columns
-from dubio.tabular.cells import Dialect, decimal_mark
+from dubio.tabular.cells import Dialect, NumberStyle, decimal_mark
 from dubio.tabular.columns import Category, Column, Ignored, Number, Text
 from dubio.tabular.profile import Profile
-from dubio.tabular.scaling import Scaling
+from dubio.tabular.scaling import Scaling, Scalings
 
 _MAX_ONE_HOT = 16
 _PLACE_SIZE = 8
 _STAND_INS = 16
-_CHUNK = 1 << 16
+_CELLS_AT_ONCE = 1 << 17
+_NUMBER, _FLAG, _CATEGORY, _REPEATED, _UNUSED = range(5)
 
 
 @storable
@@ -94,49 +97,59 @@ class Encoder:
         ]
         return cls(kinds, scalings, named, dialect)
 
-    def layout(self, frame: pd.DataFrame) -> Layout:
+    def layout(self, cells: Tensor) -> Layout:
         """Stand-ins draw each column from other rows, so that they are no row of the table."""
-        cells = self.read(frame.iloc[torch.randperm(len(frame))[:1000].numpy()])
         drawn = []
-        for values in cells:
+        for values in self.by_column(cells[torch.randperm(len(cells))[:1000]]):
             known = values[~values.isnan().any(1)]
             known = known if len(known) else values.nan_to_num()
             ordered = known[known[:, 0].argsort()] if known.shape[1] else known
-            drawn.append(
-                ordered[((torch.randperm(_STAND_INS) + 0.5) * len(known) / _STAND_INS).long()]
-            )
-        numbers, flags, _ = self._parts(drawn)
-        categories = [c.size for c in self.columns if isinstance(c, Category)]
-        sizes = [size for size in categories if size > _MAX_ONE_HOT]
-        repeated = [s.code_size for scalings in self.scalings for s in scalings if s.code_size]
-        return Layout(len(numbers), len(flags), sizes + repeated, len(sizes), self.encode(drawn))
+            places = (torch.randperm(_STAND_INS) + 0.5) * len(known) / _STAND_INS
+            drawn.append(ordered[places.long()])
+        inputs = self._inputs
+        stand_ins = self.encode(torch.cat(drawn, 1))
+        return Layout(
+            inputs.n_numbers, inputs.n_flags, inputs.code_sizes, inputs.n_categories, stand_ins
+        )
 
-    def read(self, frame: pd.DataFrame) -> list[Tensor]:
-        """Each column's numbers or code, `[N, k]`, with NaN for a gap or an unseen category."""
-        return [as_tensor(values) for values in self._read(frame)]
-
-    def _read(self, frame: pd.DataFrame) -> Iterator[np.ndarray]:
+    def read(self, frame: pd.DataFrame) -> Tensor:
+        """The cells: each column's numbers or code, with NaN for a gap or an unseen category."""
         # A table may be saved with another decimal mark than training's. Only inputs can show that.
-        styles = {c.name: c.style for c in self.columns if isinstance(c, Number)}
-        marks, decimal = {style.decimal for style in styles.values()}, frame.attrs.get("decimal")
-        if decimal is None and len(marks) == 1:
+        styles, decimal = self._styles, frame.attrs.get("decimal")
+        kinds = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True))
+        # Columns that are numbers already come out together, since each look-up is slow.
+        ready = [n for n, style in styles.items() if kinds[n].kind in "fiub" and not style.missing]
+        block = (frame if ready == list(kinds) else frame[ready]).to_numpy(float, na_value=np.nan)
+        if np.isinf(block).any():
+            ready = []  # Reading them one by one names the cell.
+        elif len(ready) == sum(self._widths):
+            return as_tensor(block)
+
+        marks = {style.decimal for style in styles.values()}
+        if decimal is None and len(marks) == 1 and len(ready) < len(styles):
             plain = marks == {"."} and frame.attrs.get("separator") == ","
             decimal = decimal_mark(frame, styles) or ("." if plain else None)
+        found = dict(zip(ready, block.T[..., None], strict=False))
         for column in self.columns:
-            if isinstance(column, Ignored):
-                yield np.empty((len(frame), 0))
-            elif isinstance(column, Category):
-                codes = column.codes(self.dialect.blanked(frame[column.name]))
-                yield np.where(codes < 0, np.nan, codes)[:, None]
+            if column.name in found or isinstance(column, Ignored):
+                continue
+            values = self.dialect.blanked(frame[column.name])
+            if isinstance(column, Category):
+                codes = column.codes(values)
+                found[column.name] = np.where(codes < 0, np.nan, codes)[:, None]
             else:
-                yield column.numbers(self.dialect.blanked(frame[column.name]), decimal)
+                found[column.name] = column.numbers(values, decimal)
+        used = [found[column.name].T for column in self.columns if column.name in found]
+        return torch.from_numpy(np.concatenate(used)).T
 
-    def encode(self, cells: list[Tensor], dtype: torch.dtype = torch.float64) -> Tensor:
-        chunks = zip(*(split_rows(values, _CHUNK) for values in cells), strict=True)
-        parts = (self._parts(list(chunk)) for chunk in chunks)
-        return torch.cat([torch.stack([*a, *b, *c]).T.to(dtype) for a, b, c in parts]).contiguous()
+    def by_column(self, cells: Tensor) -> list[Tensor]:
+        return list(cells.split(self._widths, 1))
 
-    def linear(self, cells: list[Tensor], limit: int) -> Tensor:
+    def encode(self, cells: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        chunks = split_rows(cells, max(_CELLS_AT_ONCE // cells.shape[1], 1))
+        return torch.cat([self._inputs(chunk.contiguous()).to(dtype) for chunk in chunks])
+
+    def linear(self, cells: Tensor, limit: int) -> Tensor:
         """Standardised columns with no bend in them, one-hot categories, gap flags and a one."""
         sizes = {
             c.name: c.size if isinstance(c, Category) else len(s)
@@ -151,43 +164,98 @@ class Encoder:
         # No training row has a surprise, so a row with one is far from all of them.
         surprises = self.surprises(cells)[:, None]
         parts = [torch.ones_like(surprises), 100 * surprises]
-        for column, values, scalings in zip(self.columns, cells, self.scalings, strict=True):
-            if isinstance(column, Category):
-                parts.append((values == torch.arange(column.size)).double())
-            for scaling, feature in zip(scalings, values.split(1, 1), strict=False):
-                parts.append(((feature - scaling.centre) / scaling.spread).nan_to_num())
-                parts += [feature.isnan().double()] * scaling.saw_gaps
+        for source, feature in zip(self._sources, cells.split(1, 1), strict=True):
+            if isinstance(source, Category):
+                parts.append((feature == torch.arange(source.size)).double())
+            else:
+                parts.append(((feature - source.centre) / source.spread).nan_to_num())
+                parts += [feature.isnan().double()] * source.saw_gaps
         return torch.cat(parts, 1)
 
-    def profiles(self, cells: list[Tensor]) -> list[Profile | None]:
+    def profiles(self, cells: Tensor) -> list[Profile | None]:
         return [
             None
             if isinstance(column, Ignored | Text)
             else Profile.fit(values[:, 0], isinstance(column, Category))
-            for column, values in zip(self.columns, cells, strict=True)
+            for column, values in zip(self.columns, self.by_column(cells), strict=True)
         ]
 
-    def surprises(self, cells: list[Tensor]) -> Tensor:
+    def surprises(self, cells: Tensor) -> Tensor:
         """How many of each row's cells hold a category, or a gap, that training never saw."""
-        count = torch.zeros(len(cells[0]), dtype=torch.float64)
-        for values, scalings in zip(cells, self.scalings, strict=True):
-            if not (scalings and scalings[0].saw_gaps):
-                count = count + values.isnan().any(1)
-        return count
+        return (cells.isnan() & self._never_missing).sum(1).double()
 
-    def _parts(self, cells: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        numbers: list[Tensor] = []
-        flags: list[Tensor] = []
-        categories: list[Tensor] = []
-        repeated: list[Tensor] = []
-        for column, values, scalings in zip(self.columns, cells, self.scalings, strict=True):
-            if not isinstance(column, Category):
-                for scaling, feature in zip(scalings, values.T, strict=True):
-                    for kind, new in zip((numbers, flags, repeated), scaling(feature), strict=True):
-                        kind += new
-            elif column.size > _MAX_ONE_HOT:
-                categories.append(values[:, 0])
-            else:
-                one_hot = (values == torch.arange(column.size)).to(values) + values * 0
-                flags += one_hot.unbind(1)
-        return numbers, flags, categories + repeated
+    @cached_property
+    def _styles(self) -> dict[str, NumberStyle]:
+        return {c.name: c.style for c in self.columns if isinstance(c, Number)}
+
+    @cached_property
+    def _by_column(self) -> list[Sequence[Scaling | Category]]:
+        pairs = zip(self.columns, self.scalings, strict=True)
+        return [[column] if isinstance(column, Category) else own for column, own in pairs]
+
+    @cached_property
+    def _widths(self) -> list[int]:
+        return [len(own) for own in self._by_column]
+
+    @cached_property
+    def _sources(self) -> list[Scaling | Category]:
+        return [source for own in self._by_column for source in own]
+
+    @cached_property
+    def _never_missing(self) -> Tensor:
+        """Marks the first of the cells that each column without gaps in training gives."""
+        return torch.tensor(
+            [
+                place == 0 and (isinstance(source, Category) or not source.saw_gaps)
+                for own in self._by_column
+                for place, source in enumerate(own)
+            ]
+        )
+
+    @cached_property
+    def _inputs(self) -> "_Inputs":
+        return _Inputs(self._sources)
+
+
+class _Inputs:
+    """From cells to a network's inputs. Each kind of input keeps the order of the columns."""
+
+    def __init__(self, sources: list[Scaling | Category]) -> None:
+        numeric = {place: s for place, s in enumerate(sources) if isinstance(s, Scaling)}
+        sizes = {place: s.size for place, s in enumerate(sources) if isinstance(s, Category)}
+        self.scalings = scalings = Scalings([numeric.get(place) for place in range(len(sources))])
+        self.categories = [place for place, size in sizes.items() if size > _MAX_ONE_HOT]
+        hot = [(p, level) for p, n in sizes.items() if n <= _MAX_ONE_HOT for level in range(n)]
+        self.hot, self.levels = [p for p, _ in hot], torch.tensor([level for _, level in hot])
+        # The kind and the cell of each value that `__call__` computes.
+        computed = [
+            *((_scaled_kind(source), place) for place, source in enumerate(sources)),
+            *((_FLAG, place) for place in scalings.gaps_of),
+            *((_NUMBER, place) for place in scalings.ranks_of),
+            *((_REPEATED, place) for place in scalings.codes_of),
+            *((_FLAG, place) for place in self.hot),
+            *((_CATEGORY, place) for place in self.categories),
+        ]
+        counts = Counter(kind for kind, _ in computed)
+        order = sorted(range(len(computed)), key=computed.__getitem__)
+        self.order = torch.tensor(order[: len(order) - counts[_UNUSED]])
+        self.n_numbers, self.n_flags = counts[_NUMBER], counts[_FLAG]
+        self.n_categories = len(self.categories)
+        self.code_sizes = [sizes[place] for place in self.categories]
+        self.code_sizes += [numeric[place].code_size for place in scalings.codes_of]
+
+    def __call__(self, cells: Tensor) -> Tensor:
+        parts = self.scalings(cells)
+        if self.hot:
+            codes = cells[:, self.hot]
+            parts.append((codes == self.levels) + codes * 0)
+        if self.categories:
+            parts.append(cells[:, self.categories])
+        joined = torch.cat(parts, 1)
+        return joined.gather(1, self.order.expand(joined.shape[0], -1))
+
+
+def _scaled_kind(source: Scaling | Category) -> int:
+    if isinstance(source, Category):
+        return _UNUSED
+    return _FLAG if source.binary else _NUMBER

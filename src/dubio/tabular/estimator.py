@@ -57,9 +57,8 @@ class Fitted(Generic[_Outcomes]):
     def predict(self, x: Tensor) -> Predictive:
         return self.outcomes.finish(self.core.predict(x))
 
-    def distance(self, cells: list[Tensor]) -> Tensor:
-        places = self.layout.places(self.encoder.encode(cells))
-        return self.novelty.distance(places, self.encoder.surprises(cells))
+    def distance(self, cells: Tensor, x: Tensor) -> Tensor:
+        return self.novelty.distance(self.layout.places(x), self.encoder.surprises(cells))
 
 
 class Estimator(TableEstimator[Fitted[_Outcomes]]):
@@ -90,7 +89,7 @@ class Estimator(TableEstimator[Fitted[_Outcomes]]):
             raise ValueError(
                 f"time_limit must be a positive number of seconds; got {self.time_limit!r}"
             )
-        deadline = self.time_limit and monotonic() + _TRAINING_SHARE * self.time_limit
+        deadline = monotonic() + _TRAINING_SHARE * (self.time_limit or np.inf)
         if groups is not None and time is not None:
             raise ValueError("pass groups or time, not both")
         frame, named = as_frame(X)
@@ -103,8 +102,8 @@ class Estimator(TableEstimator[Fitted[_Outcomes]]):
             encoder = Encoder.fit(frame, named, self._categorical(frame), dialect, unused)
             read = encoder.read(frame)
             x, profiles = encoder.encode(read, torch.float32), encoder.profiles(read)
+            layout = encoder.layout(read)
             del read
-            layout = encoder.layout(frame)
             latent, spans, wild = outcomes.latent(targets)
             if time is not None:
                 folds = Folds.in_time(as_tensor(columns.moments(time[kept], dialect)))
@@ -147,15 +146,15 @@ class Estimator(TableEstimator[Fitted[_Outcomes]]):
         `raw=True` gives the distance behind it, which does not saturate.
         """
         fitted = self._fitted()
-        distance = torch.cat([fitted.distance(chunk) for chunk in self._chunks(X)])
+        distance = torch.cat([fitted.distance(*chunk) for chunk in self._chunks(X)])
         return (distance if raw else fitted.novelty.rank(distance)).numpy()
 
     def predict_frame(self, X: Any, level: float = 0.9) -> pd.DataFrame:
         """Every answer about each row, in the columns that `dubio predict` writes."""
         fitted, frames = self._fitted(), []
-        for chunk in self._chunks(X):
-            predictive = fitted.predict(fitted.encoder.encode(chunk)).as_arrays()
-            novelty = fitted.novelty.rank(fitted.distance(chunk)).numpy()
+        for read, x in self._chunks(X):
+            predictive = fitted.predict(x).as_arrays()
+            novelty = fitted.novelty.rank(fitted.distance(read, x)).numpy()
             answers = fitted.outcomes.answers(predictive, fitted.conformal, level, novelty)
             frames.append(pd.DataFrame(answers))
         frame = pd.concat(frames, ignore_index=True)
@@ -216,14 +215,14 @@ class Estimator(TableEstimator[Fitted[_Outcomes]]):
 
         return self._answer(X, ask)
 
-    def _chunks(self, X: Any) -> Iterator[list[Tensor]]:
-        return map(list, zip(*(values.split(_CHUNK) for values in self.read_cells(X)), strict=True))
+    def _chunks(self, X: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        """A few rows at a time, as cells and encoded, so that memory stays small."""
+        encode = self._fitted().encoder.encode
+        return ((read, encode(read)) for read in self.read_cells(X).split(_CHUNK))
 
     def _answer(self, X: Any, question: Callable[[Any], Tensor]) -> NDArray[Any]:
-        """Put `question` to a few rows' `Predictive` at a time, so that memory stays small."""
-        fitted = self._fitted()
-        parts = (fitted.predict(fitted.encoder.encode(chunk)) for chunk in self._chunks(X))
-        return torch.cat([question(part) for part in parts]).numpy()
+        predict = self._fitted().predict
+        return torch.cat([question(predict(x)) for _, x in self._chunks(X)]).numpy()
 
 
 def _by_weight(held_out: Any, y: Any, rows: Tensor, weight: Tensor) -> tuple[Any, Any, Tensor]:

@@ -14,6 +14,7 @@ from dubio.batches import split_rows
 from dubio.likelihoods import Categorical
 from dubio.model import Model
 from dubio.nn import DenseVariational, MCDropout, Stacked, StackedLinear
+from dubio.randomness import private_randomness
 from dubio.storage import storable
 from dubio.tabular.encoder import Layout
 
@@ -42,6 +43,11 @@ class Shape:
     gating: float = 0.0
     layers: str = "plain"
 
+    def sizes(self, layout: Layout) -> list[int]:
+        """The width of each layer's input, and then of the output."""
+        embedded = self.waves * layout.n_numbers + len(layout.code_sizes) * _CODE_SIZE
+        return [layout.n_plain + self.n_extra + embedded, self.width, self.width, self.n_outputs]
+
 
 class TableNetwork(Stacked):
     """`[N, columns]`, or `[M, N, columns]` for each member's own rows, to `[M, N, outputs]`.
@@ -62,8 +68,7 @@ class TableNetwork(Stacked):
         self.phases = nn.Parameter(torch.rand(members, 1, len(bands)) * math.tau)
         self.gates = nn.Parameter(torch.zeros(members, 1, layout.n_plain))
         self.levels = nn.Parameter(torch.randn(members, sum(layout.code_sizes) * _CODE_SIZE) * 0.1)
-        n_inputs = layout.n_plain + shape.n_extra + len(bands) + len(layout.code_sizes) * _CODE_SIZE
-        sizes = [n_inputs, shape.width, shape.width, shape.n_outputs]
+        sizes = shape.sizes(layout)
         kind = DenseVariational if shape.layers == "variational" else StackedLinear
         self.layers = nn.ModuleList(kind(*pair, members=members) for pair in pairwise(sizes))
         self.dropout = MCDropout(shape.dropout) if shape.layers == "dropout" else None
@@ -76,7 +81,7 @@ class TableNetwork(Stacked):
     def hidden(self, x: Tensor) -> Tensor:
         hidden, rate = self.embed(x), self.shape.dropout
         for layer in list(self.layers)[:-1]:
-            hidden = functional.silu(layer(hidden))
+            hidden = functional.silu(layer(hidden), inplace=not torch.is_grad_enabled())
             if self.training and rate:
                 # Members share the mask, since drawing it costs more than the layer does.
                 hidden = hidden * ((torch.rand_like(hidden[0]) > rate) / (1 - rate))
@@ -125,17 +130,16 @@ class FrozenNetwork:
 
     def __post_init__(self) -> None:
         """A file may claim any shape. It is believed only if the file's own tensors bear it out."""
-        shape, n_waves = self.shape, self.shape.waves * self.layout.n_numbers
-        expected = {
-            "frequencies": (shape.members, 1, n_waves),
-            "gates": (shape.members, 1, self.layout.n_plain),
-        }
-        matches = all(self.state[name].shape == size for name, size in expected.items())
-        if not (matches and 0 <= shape.waves <= 64 and self.state["stand_ins"].numel()):
+        shape, layout = self.shape, self.layout
+        sizes = shape.sizes(layout)
+        counts = [*sizes, *layout.code_sizes, layout.n_numbers, layout.n_flags, shape.n_extra]
+        each = sum((a + 1) * b for a, b in pairwise(sizes)) + sum(layout.code_sizes) + sizes[0]
+        held = sum(values.numel() for values in self.state.values())
+        if min(counts) < 0 or not 0 <= shape.waves <= 64 or not 0 < shape.members * each <= held:
             raise ValueError("a network's shape does not match its weights")
 
     def thawed(self, dtype: torch.dtype = torch.float32) -> TableNetwork:
-        with torch.device("meta"):
+        with private_randomness(0):
             network = TableNetwork(self.layout, self.shape)
         state = {name: value.to(dtype, copy=True) for name, value in self.state.items()}
         network.load_state_dict(state, assign=True)

@@ -22,7 +22,7 @@ from dubio.tabular.problem import Head, Problem, Trained
 Answers = dict[str, NDArray[Any]]
 Scores = dict[str, tuple[float, float]]
 
-_SCORED_ROWS = 2000
+_SCORED_ROWS, _DRAWS = 2000, 32
 _MOST_HIDDEN = 0.75
 
 
@@ -79,7 +79,10 @@ class Quantities:
         scaled = replace(calibration.with_noise(latent, self.noise), target_map=self.target_map)
         if self.hidden_share is None:
             return scaled
-        return replace(scaled, latent_share=self.hidden_share.expand(scaled.shape))
+        share = self.hidden_share.expand(scaled.shape)
+        if scaled.latent_share is not None:
+            share = share + (1 - share) * scaled.latent_share
+        return replace(scaled, latent_share=share)
 
     def answers(self, predictive: Any, conformal: Conformal, level: float, novelty: Any) -> Answers:
         lower, upper = np.moveaxis(conformal.interval(predictive, level).numpy(), -1, 0)
@@ -99,11 +102,13 @@ class Quantities:
         some = torch.randperm(len(rows))[:_SCORED_ROWS]
         held_out, truth = held_out[some].as_arrays(), y[rows[some].numpy()]
         # The baseline predicts the training outcomes' own distribution for every row.
-        levels = (np.arange(200) + 0.5) / 200
-        misses = truth[..., None] - np.moveaxis(np.quantile(y, levels, axis=0), 0, -1)
+        draws = (
+            held_out.sample(_DRAWS, seed=0),
+            y[torch.randint(len(y), (_DRAWS, len(some))).numpy()],
+        )
         return {
             "RMSE": (_rms(truth - held_out.mean), _rms(truth - y.mean(0))),
-            "CRPS": (metrics.crps(truth, held_out), 2 * np.mean(misses * (levels - (misses < 0)))),
+            "CRPS": (_crps(truth, draws[0]), _crps(truth, draws[1])),
             "width of 90% interval": (
                 metrics.width(conformal.interval(held_out, 0.9)),
                 np.diff(np.quantile(y, [0.05, 0.95], axis=0), axis=0).mean(),
@@ -172,6 +177,11 @@ class Classes:
                 float((shares.cumsum() < 0.9).sum() + 1),
             ),
         }
+
+
+def _crps(y: NDArray[np.float64], draws: NDArray[np.float64]) -> float:
+    """An unbiased estimate: far quicker than the integral, and close enough over many rows."""
+    return float(abs(draws - y).mean() - abs(draws - np.roll(draws, 1, 0)).mean() / 2)
 
 
 def _rms(errors: NDArray[np.float64]) -> float:

@@ -1,7 +1,8 @@
 """What the estimators hand to a method, and what a method hands back."""
 
+import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -71,17 +72,22 @@ class Problem:
     head: Head
     folds: Folds
     device: torch.device
-    deadline: float | None = None
+    deadline: float = math.inf
 
     def __len__(self) -> int:
         return len(self.x)
 
     def time_left(self) -> float | None:
         """The seconds until the deadline, but never none at all."""
-        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0.05)
+        return None if self.deadline == math.inf else max(self.deadline - time.monotonic(), 0.02)
 
     def has_time_for(self, seconds: float) -> bool:
-        return (self.time_left() or seconds) >= seconds
+        return time.monotonic() + seconds <= self.deadline
+
+    def hurried(self, share: float) -> "Problem":
+        """With only this share of the time that is left."""
+        now = time.monotonic()
+        return replace(self, deadline=now + share * (self.deadline - now))
 
     def objective(self, likelihood: Likelihood | None = None) -> tuple[Likelihood, Tensor]:
         """The likelihood to train by, and the outcomes in the form that it takes."""

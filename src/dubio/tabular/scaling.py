@@ -1,4 +1,4 @@
-"""One numeric feature, in the forms that a network learns from most easily."""
+"""Numeric features, in the forms that a network learns from most easily."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from dubio.checks import as_tensor
 from dubio.storage import storable
@@ -53,7 +54,8 @@ class Scaling:
         if len(distinct) > 16:
             quantiles = np.quantile(distinct, np.linspace(0, 1, _KNOTS))
             ranks = np.linspace(0, 1, _KNOTS)
-            evenness = np.corrcoef(_squash((quantiles - centre) / spread), ranks)[0, 1]
+            squashed = _squash(as_tensor((quantiles - centre) / spread)).numpy()
+            evenness = np.corrcoef(squashed, ranks)[0, 1]
             knots = as_tensor(quantiles) if evenness < 0.9 else None
             repeated = distinct[counts >= _MIN_GAPS]
             if len(distinct) * _ROWS_PER_VALUE <= len(seen) and len(repeated) > 16:
@@ -72,27 +74,50 @@ class Scaling:
     def code_size(self) -> int:
         return 0 if self.edges is None else len(self.edges) + 1
 
-    def __call__(self, values: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """Numbers, flags and codes."""
+
+class Scalings:
+    """Many features' scalings, applied at once to `[N, features]`. A category's code has none.
+
+    Each `*_of` lists the features behind one of the results.
+    """
+
+    def __init__(self, scalings: list[Scaling | None]) -> None:
+        own = {place: scaling for place, scaling in enumerate(scalings) if scaling is not None}
+        self.gaps_of = [place for place, scaling in own.items() if scaling.flags_gaps]
+        knots = {place: s.knots for place, s in own.items() if s.knots is not None}
+        edges = {place: s.edges for place, s in own.items() if s.edges is not None}
+        self.ranks_of, self.codes_of = list(knots), list(edges)
         # As tensors, because an exported graph would round plain numbers to float32.
-        gaps, centre = values.isnan(), values.new_tensor(self.centre)
-        if self.flags_gaps:
-            values = values.where(~gaps, centre)
-        scaled = _SQUASH * ((values - centre) / values.new_tensor(self.spread * _SQUASH)).asinh()
-        numbers, flags = ([], [scaled]) if self.binary else ([scaled], [])
-        if self.flags_gaps:
-            flags.append(gaps.to(values))
+        self.centres, self.spreads, self.fills = torch.tensor(
+            [
+                (s.centre, s.spread, s.centre if s.flags_gaps else np.nan) if s else (0, 1, np.nan)
+                for s in scalings
+            ],
+            dtype=torch.float64,
+        ).T.contiguous()
+        self.knots = torch.stack(list(knots.values())) if knots else None
+        self.edges = pad_sequence(list(edges.values()), True, np.inf) if edges else None
+
+    def __call__(self, values: Tensor) -> list[Tensor]:
+        """Every feature scaled; and then any gap flags, ranks and codes."""
+        gaps = values.isnan()
+        parts = [gaps[:, self.gaps_of].to(values)] if self.gaps_of else []
+        values = values.where(~gaps, self.fills) if self.gaps_of else values
         if self.knots is not None:
-            passed = (values[:, None] - self.knots[:-1]) / self.knots.diff().clamp(min=1e-300)
-            numbers.append((passed.clamp(0, 1).mean(1) - 0.5) * 12**0.5)
-        if self.edges is None:
-            return numbers, flags, []
-        if torch.compiler.is_exporting():
-            code = (values[:, None] > self.edges).to(values).sum(1)
-        else:
-            code = torch.bucketize(values.contiguous(), self.edges).to(values)
-        return numbers, flags, [code.where(~values.isnan(), values)]
+            beyond = values[:, self.ranks_of, None] - self.knots[:, :-1]
+            passed = beyond / self.knots.diff().clamp(min=1e-300)
+            parts.append((passed.clamp(0, 1).mean(2) - 0.5) * 12**0.5)
+        if self.edges is not None:
+            coded = values[:, self.codes_of]
+            if torch.compiler.is_exporting():
+                codes = (coded[..., None] > self.edges).to(values).sum(2)
+            else:
+                codes = torch.searchsorted(self.edges, coded.T.contiguous()).T
+            parts.append(codes + coded * 0)
+        return [_squash((values - self.centres) / self.spreads), *parts]
 
 
-def _squash(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    return _SQUASH * np.arcsinh(values / _SQUASH)
+def _squash(values: Tensor) -> Tensor:
+    """asinh, written out because torch's own is several times slower."""
+    size = (values / _SQUASH).abs().clamp(max=1e30)
+    return (size + (size.square() + 1).sqrt()).log() * values.sign() * _SQUASH

@@ -23,6 +23,7 @@ State = dict[str, Tensor]
 
 _WARM_UP, _CLIPPED, _MAX_EARLY_NORM = 0.05, 0.2, 30.0
 _MAX_RECOVERIES = 5
+_WORK_PER_CHECK = 12
 
 
 class DivergenceError(RuntimeError):
@@ -64,7 +65,7 @@ class Run:
         self.initial = self.best = self.sound = _snapshot(model)
         self.failed_at: int | None = None
         self.start_loss, self.members = self._starting_loss()
-        self.began = time.monotonic()
+        self.began, self.check_seconds = time.monotonic(), 0.0
 
     def train(
         self,
@@ -76,13 +77,15 @@ class Run:
         try:
             while len(self.history.steps) < plan.checks and self.waited < plan.patience:
                 start = step = self.history.steps[-1] if self.history.steps else 0
-                goal, losses = (len(self.history.steps) + 1) / plan.checks, list[Tensor]()
+                goal, losses = self._next_check(start), list[Tensor]()
                 while not losses or self._done(step + 1) <= goal + 1e-12:
                     losses.append(self._step(step := step + 1))
                     advance(self._done(step))
+                paused = time.monotonic()
                 self._check(start, step, torch.stack(losses), score)
                 after_check()
-                if self._done(0) >= 1 and self.history.best_step:
+                self.check_seconds = time.monotonic() - paused
+                if (goal >= 1 or self._done(0) >= 1) and self.history.steps[-1:] == [step]:
                     break
         finally:
             self.model.load_state_dict(self.best)
@@ -92,6 +95,15 @@ class Run:
         if not self.history.best_step:
             raise ValueError("the validation loss is never finite: look for NaN in those rows")
         return self.history
+
+    def _next_check(self, step: int) -> float:
+        """Against the clock, checks are spaced out so that they leave most of the time to steps."""
+        goal = (len(self.history.steps) + 1) / self.plan.checks
+        if self.plan.time_limit is None:
+            return goal
+        cost = self.check_seconds / self.plan.time_limit
+        goal = max(goal, self._done(step) + max(_WORK_PER_CHECK * cost, 1 / self.plan.checks))
+        return min(goal, 1)
 
     def _done(self, step: int) -> float:
         """The share of the schedule that has passed, in steps or on the clock."""

@@ -1,6 +1,7 @@
 """Monte Carlo dropout and variational weights. Each fold's network draws many times."""
 
 from dubio.tabular.crossfit import CrossFit
+from dubio.tabular.edges import Edges
 from dubio.tabular.methods.ensemble import Ensemble, best_single
 from dubio.tabular.problem import Problem, Trained
 
@@ -15,6 +16,5 @@ def variational(problem: Problem) -> Trained:
 
 def _trained(problem: Problem, fit: CrossFit) -> Trained:
     held_out = problem.head.likelihood().predictive(fit.outputs.double())
-    return Trained(
-        Ensemble(problem.head, [fit.network], None), fit.rows, held_out, noise_share=fit.noise_share
-    )
+    core = Ensemble(problem.head, [fit.network], None, edges=Edges.fit(problem, fit.network))
+    return Trained(core, fit.rows, held_out, noise_share=fit.noise_share)

@@ -6,16 +6,18 @@ that score about as well as the best are pooled. A wide table is also tried with
 that say something alone.
 """
 
-import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dubio.likelihoods import Likelihood
 from dubio.predictive import Predictive, RegressionPredictive
 from dubio.storage import storable
 from dubio.tabular.crossfit import CrossFit, Recipe, cross_fit
+from dubio.tabular.edges import Edges
 from dubio.tabular.local import Neighbourhood, Survey
 from dubio.tabular.network import FrozenNetwork
 from dubio.tabular.problem import Head, Problem, Trained
@@ -36,18 +38,24 @@ class Ensemble:
     networks: list[FrozenNetwork]
     neighbourhood: Neighbourhood | None
     inputs: Tensor | None = None
+    edges: Edges | None = None
 
     def predict(self, x: Tensor) -> Predictive:
         wider = x = x if self.inputs is None else x[:, self.inputs]
         if self.neighbourhood is not None:
             wider = torch.cat([x, self.neighbourhood(self.networks[0].layout.places(x))], 1)
         outputs = [network(wider if network.shape.n_extra else x) for network in self.networks]
-        return self.head.likelihood().predictive(torch.cat(outputs))
+        predictive = self._likelihood.predictive(torch.cat(outputs))
+        return predictive if self.edges is None else self.edges.widen(predictive, x)
+
+    @cached_property
+    def _likelihood(self) -> Likelihood:
+        return self.head.likelihood()
 
 
 def flexible_recipe(problem: Problem) -> Recipe:
     rows, head = len(problem), problem.head
-    hurried = (problem.time_left() or math.inf) < rows**0.5 / 10
+    hurried = not problem.has_time_for(rows**0.5 / 10)
     width = 64 if rows < 20_000 or hurried else 96
     return Recipe(
         width=min(max(width, 6 * head.size), 192),
@@ -101,7 +109,7 @@ def train(problem: Problem) -> Trained:
     networks = [fit.network for fit in fits]
     neighbourhood = local[0] if local is not None and networks[-1].shape.n_extra else None
     held_out = as_if_whole(problem.head, torch.cat([fit.outputs for fit in fits]), networks)
-    core = Ensemble(problem.head, networks, neighbourhood, inputs)
+    core = Ensemble(problem.head, networks, neighbourhood, inputs, Edges.fit(problem, best.network))
     return Trained(
         core, best.rows, held_out, noise_share=min(fits, key=lambda fit: fit.loss).noise_share
     )

@@ -25,6 +25,7 @@ from dubio.training import fit
 
 MAX_EXACT_ROWS = 4000
 _INDUCING = 768
+_SEARCH_SHARE = 0.5
 _EXACT_CLASS_WORK = 2 * 1500**3
 _CLASS_SEARCH_WORK = 500**3
 
@@ -76,7 +77,11 @@ def train(problem: Problem) -> Trained:
     if problem.head.kind == "student_t":
         raise ValueError("method='gp' has Normal noise; leave out likelihood='student_t'")
     targets = problem.y.reshape(len(x), -1).T.to(x)
-    fitted, latents, scored = zip(*(_regression(problem, x, y) for y in targets), strict=True)
+    each = (
+        _regression(problem.hurried(1 / (len(targets) - done)), x, y)
+        for done, y in enumerate(targets)
+    )
+    fitted, latents, scored = zip(*each, strict=True)
     return _trained(problem, list(fitted), scored[0], list(latents), None)
 
 
@@ -86,7 +91,8 @@ def _regression(problem: Problem, x: Tensor, y: Tensor) -> tuple[Posterior, Late
     prior.scale.fill_(1)  # The target is standardised, unless it is constant.
     prior.log_noise.data.fill_(-2)
     is_exact = len(x) <= MAX_EXACT_ROWS
-    posterior = gp.regress(prior, x, y, shape, None if is_exact else _INDUCING, pull=0.1)[0]
+    inducing, deadline = None if is_exact else _INDUCING, problem.hurried(_SEARCH_SHARE).deadline
+    posterior = gp.regress(prior, x, y, shape, inducing, pull=0.1, deadline=deadline)[0]
     if is_exact and not folds.ordered:
         mean, variance = exact.held_out(posterior, y, folds.slices.to(x.device))
         return (
@@ -112,7 +118,8 @@ def _regression(problem: Problem, x: Tensor, y: Tensor) -> tuple[Posterior, Late
 def _exact_classes(problem: Problem, x: Tensor, signs: Tensor) -> Trained:
     folds, latents = problem.folds, []
     some = torch.randperm(len(x))[: int((_CLASS_SEARCH_WORK / len(signs)) ** (1 / 3))]
-    prior = gp.class_prior(x[some], signs[:, some], None, "probit", "laplace", pull=0.1)
+    data, deadline = (x[some], signs[:, some]), problem.hurried(_SEARCH_SHARE).deadline
+    prior = gp.class_prior(*data, None, "probit", "laplace", pull=0.1, deadline=deadline)
     for fold in range(folds.count):
         rows = folds.trains(torch.tensor([fold]))[:, 0]
         own = gp.classify(prior, x[rows], signs[:, rows], "probit", "ep")[0]
@@ -136,6 +143,7 @@ def _variational_classes(problem: Problem, x: Tensor) -> Trained:
         steps=min(max(len(x) // 20, 300), 1500),
         batch_size=256,
         lr=0.03,
+        time_limit=problem.time_left(),
         seed=int(torch.randint(2**31, ())),
     )
     # The layer's offset moves into its inducing values, as the closest function that they span.

@@ -8,6 +8,7 @@ from torch.func import functional_call
 
 from dubio.inference.mcmc import Diagnostics, Flat, sample
 from dubio.tabular.crossfit import cross_fit
+from dubio.tabular.edges import Edges
 from dubio.tabular.methods.ensemble import Ensemble, flexible_recipe
 from dubio.tabular.network import FrozenNetwork
 from dubio.tabular.problem import Problem, Trained
@@ -20,8 +21,10 @@ def train(problem: Problem) -> Trained:
     recipe, folds, head = flexible_recipe(problem), problem.folds, problem.head
     width = max(_WIDTH, 2 * head.size)
     recipe = replace(recipe, width=width, waves=min(recipe.waves, 2), frequency=0.3, per_fold=1)
-    start = cross_fit(problem, recipe)
-    scoring = _chains(problem, start.scoring, start.scoring_folds)
+    start = cross_fit(problem.hurried(0.4), recipe)
+    scoring = _chains(
+        problem.hurried(0.5 if folds.ordered else 1), start.scoring, start.scoring_folds
+    )
     final = _chains(problem, start.network, start.folds) if folds.ordered else scoring
     outputs = [
         scoring(problem.x[folds.scored(fold)].double())[fold :: folds.count]
@@ -32,9 +35,8 @@ def train(problem: Problem) -> Trained:
     traces = means.unflatten(0, (-1, len(start.folds))).flatten(1)[:, None]
     complaint = Diagnostics.of(traces).complaint
     held_out = head.likelihood().predictive(torch.cat(outputs, 1))
-    return Trained(
-        Ensemble(head, [final], None), start.rows, held_out, [complaint] if complaint else []
-    )
+    core = Ensemble(head, [final], None, edges=Edges.fit(problem, start.network))
+    return Trained(core, start.rows, held_out, [complaint] if complaint else [])
 
 
 def _chains(problem: Problem, start: FrozenNetwork, member_folds: Tensor) -> FrozenNetwork:
@@ -68,6 +70,7 @@ def _chains(problem: Problem, start: FrozenNetwork, member_folds: Tensor) -> Fro
         _WARMUP * stretch,
         descent=0,
         max_leaps=_LEAPS,
+        time_limit=problem.time_left(),
     )[:: _THIN * stretch]
     state = {name: value.cpu().clone() for name, value in flat.named(draws.flatten(0, 1)).items()}
     state["stand_ins"] = start.state["stand_ins"].repeat(len(draws), 1, 1)
