@@ -55,12 +55,7 @@ def boosted(shape, rows=ROWS):
     fit = peers.catboost_classifier if classifies else peers.catboost_regressor
     (model, seconds), (X, y) = timed(fit, split.X, split.y), scored_rows(split, classifies)
     if classifies:
-        known = np.isin(y, model.classes_)
-        return (
-            model,
-            seconds,
-            log_loss(y[known], model.predict_proba(X[known]), labels=model.classes_),
-        )
+        return model, seconds, log_loss(y, model.predict_proba(X), labels=model.classes_)
     return model, seconds, peers.normal_crps(y, *peers.catboost_normal(model, X))
 
 
@@ -80,6 +75,7 @@ def one_and_many(calls, x):
 def fitting(options):
     """The time limit doubles from an eighth of CatBoost's time, until dubio scores as well."""
     cases = [(shape, rows) for rows in (500, ROWS) for shape in chosen(SHAPES, options)]
+    cases = [(shape, rows) for shape, rows in cases if rows >= 30 * SHAPES[shape][1]]
     rows = {}
     for case in cases + [(shape, MANY) for shape in chosen(["10 columns", "2 classes"], options)]:
         (_, peer_seconds, goal), (_, seconds, score) = boosted(*case), fitted(*case)
@@ -124,16 +120,15 @@ def estimators(options):
 
 
 def methods(options):
-    rows = {}
+    """Predictions are of one row and of 10,000."""
     for shape in chosen(SHAPES, options):
-        X, classifies = table(shape).X_test[: MANY // 10], SHAPES[shape][1]
+        X, classifies, rows = table(shape).X_test[: MANY // 10], SHAPES[shape][1], {}
         for method in METHODS:
             model, seconds, score = fitted(shape, method=method)
             ask = model.predict_set if classifies else model.predict_interval
             times = one_and_many({"": ask}, X)[""]
             rows[shape, method] = {"score": score, "fit s": seconds} | times
-    print("Predictions are of one row and of 10,000.")
-    report(rows)
+        report(rows)
 
 
 def commands(options):

@@ -4,6 +4,7 @@ import copy
 import gzip
 import os
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -67,10 +68,8 @@ def detection(options):
     digits = np.loadtxt(options.data / "images" / "mnist_5k.csv.gz", delimiter=",")[::5, :-1]
     for seed in range(3):
         network = trained(seed)
-        laplace, dropout = (
-            dubio.laplace(network, Categorical(), data),
-            dubio.mc_dropout(network, Categorical()),
-        )
+        laplace = dubio.laplace(network, Categorical(), data)
+        dropout = dubio.mc_dropout(network, Categorical())
         strange = {
             "digits": torch.tensor(digits).float().view(-1, 1, 28, 28) / 255,
             "noise 0.2": (x + 0.2 * torch.randn_like(x)).clamp(0, 1),
@@ -127,7 +126,7 @@ def agreement(options):
     network = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).double()
     x, y = torch.randn(200, 4).double(), torch.arange(200) % 3
     data, rows = DataLoader(TensorDataset(x, y), 50), {}
-    for weights, structure in [("last_layer", "full"), ("last_layer", "diagonal"), ("all", "full")]:
+    for weights, structure in product(["last_layer", "all"], ["full", "diagonal", "kron"]):
         ours = dubio.laplace(
             network, Categorical(), data, weights=weights, structure=structure, prior_precision=2.0
         )

@@ -35,8 +35,8 @@ def catboost_normal(model, X):
     return mean, np.sqrt(variance)
 
 
-def catboost_classifier(X, y):
-    return _fitted(CatBoostClassifier, X, y, iterations=1000)
+def catboost_classifier(X, y, **options):
+    return _fitted(CatBoostClassifier, X, y, iterations=1000, **options)
 
 
 def ngboost_regressor(X, y):

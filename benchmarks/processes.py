@@ -142,10 +142,8 @@ def sparse(options):
             "s": seconds,
         }
     x, y, start = x.float(), y.float(), time.perf_counter()
-    peer, noise = (
-        Sparse(x[torch.randperm(len(x))[:512]]).build(9),
-        gpytorch.likelihoods.GaussianLikelihood(),
-    )
+    peer = Sparse(x[torch.randperm(len(x))[:512]]).build(9)
+    noise = gpytorch.likelihoods.GaussianLikelihood()
     elbo = gpytorch.mlls.VariationalELBO(noise, peer, len(x))
     optimizer = torch.optim.Adam(elbo.parameters(), 0.03)
     for _ in range(10):

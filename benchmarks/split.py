@@ -1,10 +1,14 @@
 """Is the split right? Problems with known noise, and real tables with a region cut out."""
 
+from operator import attrgetter
+
 import datasets
 import numpy as np
 import pandas as pd
 import peers
-from harness import chosen, mean_of, report, run
+from harness import chosen, geometric_mean, mean_of, report, run
+from scipy.special import softmax
+from scipy.stats import entropy
 from sklearn.model_selection import train_test_split
 
 import dubio
@@ -20,6 +24,18 @@ def truth(X):
 
 def noise(X):
     return 0.1 + 0.05 * (X[:, 0] + 3)
+
+
+def uniform_rows(rng, n, gap=0.0):
+    X = rng.uniform(-3, 3, (3 * n, 2))
+    return X[abs(X[:, 0]) > gap][:n]
+
+
+def strange_rows(rng, X):
+    """Rows in the gap, and rows beyond the range."""
+    in_gap = rng.uniform(-0.4, 0.4, len(X))
+    beyond = rng.choice([-1, 1], len(X)) * rng.uniform(3.5, 5, len(X))
+    return np.c_[in_gap, X[:, 1]], np.c_[beyond, X[:, 1]]
 
 
 def fitted(method, X, y, seed):
@@ -38,45 +54,77 @@ def fitted(method, X, y, seed):
 def trial(method, seed):
     rng = np.random.default_rng(seed)
 
-    def rows(n, gap=0.0):
-        X = rng.uniform(-3, 3, (3 * n, 2))
-        return X[abs(X[:, 0]) > gap][:n]
-
     def fit(n, scale=1, gap=0.0):
-        X = rows(n, gap)
+        X = uniform_rows(rng, n, gap)
         return fitted(method, X, rng.normal(truth(X), scale * noise(X)), seed)
 
-    X, among = rows(1000), rows(1000, 0.8)
-    many, noisier, few, more, cut = (
-        fit(5000)(X),
-        fit(5000, 2)(X),
-        fit(100)(X),
-        fit(1600)(X),
-        fit(1000, gap=0.8),
-    )
-    in_gap = np.c_[rng.uniform(-0.4, 0.4, 1000), X[:, 1]]
-    beyond = np.c_[rng.choice([-1, 1], 1000) * rng.uniform(3.5, 5, 1000), X[:, 1]]
-    mean, _, usual = cut(among)
+    X, among = uniform_rows(rng, 1000), uniform_rows(rng, 1000, 0.8)
+    many = fit(5000)(X)
+    noisier = fit(5000, 2)(X)
+    few = fit(100)(X)
+    more = fit(1600)(X)
+    gapped = fit(1000, gap=0.8)
+    in_gap, beyond = strange_rows(rng, X)
+    mean, _, usual = gapped(among)
     return {
         "noise error": np.mean(abs(many[1] / noise(X) - 1)),
         "noise doubled": noisier[1].mean() / many[1].mean(),
         "epistemic falls": few[2].mean() / more[2].mean(),
         "aleatoric moves": more[1].mean() / few[1].mean() - 1,
-        "gap": cut(in_gap)[2].mean() / usual.mean(),
-        "beyond": cut(beyond)[2].mean() / usual.mean(),
+        "gap": gapped(in_gap)[2].mean() / usual.mean(),
+        "beyond": gapped(beyond)[2].mean() / usual.mean(),
         "holds truth": np.mean(abs(mean - truth(among)) < 2 * usual),
     }
 
 
-def generated(options):
+def over_seeds(trial, options):
     """Five seeds for the default method, and one for the others."""
-    methods = chosen([*METHODS, "catboost"], options)
-    report(
-        {
-            m: mean_of([trial(m, seed) for seed in range(5 if m == "ensemble" else 1)])
-            for m in methods
-        }
-    )
+    rows = {}
+    for method in chosen([*METHODS, "catboost"], options):
+        seeds = range(5 if method == "ensemble" else 1)
+        rows[method] = mean_of([trial(method, seed) for seed in seeds])
+    report(rows)
+
+
+def generated(options):
+    over_seeds(trial, options)
+
+
+def chances(X):
+    """Three classes' probabilities."""
+    return softmax(2 * np.c_[truth(X), -truth(X), X[:, 1] / 3], axis=1)
+
+
+def class_trial(method, seed):
+    rng = np.random.default_rng(seed)
+
+    def fit(n, gap=0.0):
+        """A function from rows to their aleatoric and epistemic nats."""
+        X = uniform_rows(rng, n, gap)
+        y = rng.multinomial(1, chances(X)).argmax(1)
+        if method == "catboost":
+            model = peers.catboost_classifier(pd.DataFrame(X), y, posterior_sampling=True)
+            return lambda X: (
+                np.diff(model.virtual_ensembles_predict(X, "TotalUncertainty"), prepend=0).T
+            )
+        model = dubio.Classifier(method, random_state=seed).fit(X, y)
+        return lambda X: attrgetter("aleatoric", "epistemic")(model.predict_dist(X))
+
+    X, among = uniform_rows(rng, 1000), uniform_rows(rng, 1000, 0.8)
+    many, few, more, gapped = fit(5000)(X), fit(100)(X), fit(1600)(X), fit(1000, 0.8)
+    in_gap, beyond = strange_rows(rng, X)
+    usual = gapped(among)[1].mean()
+    return {
+        "noise error, nats": np.mean(abs(many[0] - entropy(chances(X), axis=1))),
+        "epistemic falls": few[1].mean() / more[1].mean(),
+        "aleatoric moves": more[0].mean() / few[0].mean() - 1,
+        "gap": gapped(in_gap)[1].mean() / usual,
+        "beyond": gapped(beyond)[1].mean() / usual,
+    }
+
+
+def classes(options):
+    over_seeds(class_trial, options)
 
 
 def conformalised(fit, normal, X, y, X_test):
@@ -88,13 +136,19 @@ def conformalised(fit, normal, X, y, X_test):
     return np.c_[mean - reach * std, mean + reach * std]
 
 
+def cut(options, name):
+    """A table whose test rows are the top fifth of an important column."""
+    split = datasets.uci(options.data, name, [0])[0]
+    top = (split.X[CUTS[name]] > split.X[CUTS[name]].quantile(0.8)).to_numpy()
+    return datasets.Split(split.X[~top][:2000], split.y[~top][:2000], split.X[top], split.y[top])
+
+
 def withheld(options):
-    """90% intervals on the top fifth of an important column. dubio's are over five seeds."""
+    """90% intervals on the rows cut out. dubio's are over five seeds."""
     rows = {}
     for name in chosen(CUTS, options):
-        split = datasets.uci(options.data, name, [0])[0]
-        top = (split.X[CUTS[name]] > split.X[CUTS[name]].quantile(0.8)).to_numpy()
-        data, y = (split.X[~top][:2000], split.y[~top][:2000], split.X[top]), split.y[top]
+        split = cut(options, name)
+        data, y = (split.X, split.y, split.X_test), split.y_test
         found = {
             "dubio": [
                 dubio.Regressor(random_state=s).fit(*data[:2]).predict_interval(data[2])
@@ -108,6 +162,23 @@ def withheld(options):
             for metric in (metrics.coverage, metrics.interval_score)
             for who, runs in found.items()
         }
+    report(rows)
+
+
+def withheld_split(options):
+    """How often mean +- 1.645 std holds those rows' outcomes, and how far epistemic std rises."""
+    rows = {}
+    for method in chosen([*METHODS, "catboost"], options):
+        covers, rises = {}, []
+        for name in CUTS:
+            split = cut(options, name)
+            predict = fitted(method, split.X.to_numpy(), split.y, 0)
+            mean, aleatoric, epistemic = predict(split.X_test.to_numpy())
+            covers[name] = np.mean(
+                abs(mean - split.y_test) < 1.645 * np.hypot(aleatoric, epistemic)
+            )
+            rises.append(epistemic.mean() / predict(split.X.to_numpy())[2].mean())
+        rows[method] = covers | {"epistemic rises": geometric_mean(rises)}
     report(rows)
 
 
@@ -126,4 +197,4 @@ def added_noise(options):
 
 
 if __name__ == "__main__":
-    run([generated, withheld, added_noise])
+    run([generated, classes, withheld, withheld_split, added_noise])
