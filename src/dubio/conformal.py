@@ -115,11 +115,11 @@ class Conformal:
                 weights = weights * (self.positions == kind)
             if group is not None:
                 weights = weights * torch.tensor([own == group for own in self.groups or []])
-            self._thresholds[level, kind, group] = _quantile(scores, weights, level)
+            self._thresholds[level, kind, group] = conformal_quantile(scores, weights, level)
         return self._thresholds[level, kind, group]
 
 
-def _quantile(scores: Tensor, weights: Tensor, level: float) -> Tensor:
+def conformal_quantile(scores: Tensor, weights: Tensor, level: float) -> Tensor:
     """With equal weights, the score of rank ceil((n + 1) level); infinite past n."""
     ordered, order = scores.sort(0)
     total = weights.sum()

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from dubio import batches, storage
 from dubio.checks import as_tensor, check_finite, check_level
+from dubio.conformal import conformal_quantile
 from dubio.inference.features import last_linear, run, second_convolution, watching
 from dubio.neighbours import nearest
 from dubio.randomness import new_generator
@@ -23,8 +24,8 @@ _BATCH = 256
 class Detector(ABC):
     """`network` may be None, and the inputs are then features, or logits, already.
 
-    Features are the outputs of the named `layers`, averaged over tokens, or as each channel's mean
-    and spread over space. The default is the input of the last linear layer.
+    Features are the outputs of the named `layers`, averaged over tokens, or as each channel's mean,
+    spread and mean sign over space. The default is the input of the last linear layer.
     """
 
     looks_early = False
@@ -57,17 +58,14 @@ class Detector(ABC):
 
     def calibrate(self, x: batches.Inputs, false_alarm_rate: float = 0.05) -> Self:
         """Set `threshold` from usual inputs that `fit` never saw."""
-        scores, rate = (
-            self.score(x).sort().values,
-            check_level(false_alarm_rate, "false_alarm_rate"),
-        )
-        rank = math.ceil((len(scores) + 1) * (1 - rate) * (1 - 1e-12))
-        if rank > len(scores):
+        rate, scores = check_level(false_alarm_rate, "false_alarm_rate"), self.score(x).double()
+        threshold = float(conformal_quantile(scores, torch.ones_like(scores), 1 - rate))
+        if threshold == math.inf:
             needed = math.ceil(1 / rate - 1)
             raise ValueError(
                 f"a false-alarm rate of {rate} needs {needed} inputs; got {len(scores)}"
             )
-        self.state["threshold"] = float(scores[rank - 1])
+        self.state["threshold"] = threshold
         return self
 
     @property
@@ -214,8 +212,10 @@ def _pooled(features: Tensor, x: batches.Inputs) -> Tensor:
         mean = features.mean(space)
         if features.shape[2:].numel() == 1:
             return mean
+        # Small noise barely moves the other two, but switches on units that were off.
+        signs = features.sign().mean(space)
         variance = features.square().mean(space) - mean.square()
-        return torch.cat([mean, variance.clamp(min=1e-12).sqrt()], 1)
+        return torch.cat([mean, variance.clamp(min=1e-12).sqrt(), signs], 1)
     mask = x.get("attention_mask") if hasattr(x, "get") else None
     if mask is None or mask.shape != features.shape[:2]:
         return features.mean(1)
