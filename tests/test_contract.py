@@ -96,3 +96,12 @@ def test_time_order_and_two_targets(method):
     y = np.stack([y, 10 * X[:, 1] - y], 1)
     model = dubio.Regressor(method).fit(X[:120], y[:120], time=np.arange(120))
     assert metrics.coverage(y[120:], model.predict_interval(X[120:])) > 0.8
+
+
+@pytest.mark.parametrize("task", ["Regressor", "Classifier"])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_model_with_no_time_to_train_still_covers(method, task):
+    model = getattr(dubio, task)(method, time_limit=1e-6).fit(*table(400, task))
+    X, y = table(1000, task, seed=1)
+    regions = (model.predict_interval if task == "Regressor" else model.predict_set)(X)
+    assert metrics.coverage(y, regions, classes=getattr(model, "classes_", None)) > 0.84

@@ -1,8 +1,11 @@
 from pathlib import Path
+from unittest import mock
 
 import pages
 import pytest
 import torch
+
+from dubio.tabular.methods import METHODS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,7 +19,8 @@ RUNNABLE = [
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    scope = pages.run(page)
+    with mock.patch.dict(METHODS):  # One page adds a method.
+        scope = pages.run(page)
     assert "dubio" in scope
     if page.stem == "layers":
         check_the_tutorial(scope)

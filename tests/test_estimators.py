@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -13,6 +15,7 @@ import dubio
 from dubio import metrics
 from dubio.neighbours import nearest
 from dubio.tabular import target
+from dubio.tabular.encoder import Encoder
 from dubio.tabular.folds import Folds, related_rows
 
 
@@ -179,10 +182,8 @@ def test_nearest_matches_a_full_sort(n):
 @pytest.mark.parametrize("labels", [["b", "a"], [True, False], [-1, 1], [42, 3, 10]])
 def test_labels_come_back_as_given(labels, tmp_path):
     position = np.arange(60) % len(labels)
-    X, y = (
-        position[:, None] + np.random.default_rng(0).normal(0, 0.05, (60, 1)),
-        np.array(labels)[position],
-    )
+    X = position[:, None] + np.random.default_rng(0).normal(0, 0.05, (60, 1))
+    y = np.array(labels)[position]
     dubio.Classifier().fit(X, y).save(tmp_path / "model")
     model = dubio.load(tmp_path / "model")
     assert model.classes_.tolist() == sorted(labels)
@@ -214,3 +215,46 @@ def test_a_few_useful_columns_are_found_among_many():
     model = dubio.Regressor().fit(X[:300], y[:300])
     assert metrics.crps(y[300:], model.predict_dist(X[300:])) < 0.17
     assert metrics.coverage(y[300:], model.predict_interval(X[300:])) > 0.85
+
+
+def test_a_curve_is_doubted_beyond_the_range_and_a_line_much_less():
+    rng = np.random.default_rng(0)
+    X, far = rng.uniform(0, 1, (300, 1)), np.array([[1.05], [1.1], [1.2]])
+    curve, line = (
+        dubio.Regressor().fit(X, rng.normal(f(X[:, 0]), 0.1))
+        for f in (lambda x: 9 * x**4, lambda x: 9 * x)
+    )
+    assert metrics.coverage(9 * far[:, 0] ** 4, curve.predict_interval(far)) == 1
+    beliefs = curve.predict_dist(far), line.predict_dist(far)
+    assert (beliefs[0].epistemic_std > 2 * beliefs[1].epistemic_std).all()
+
+    inside = curve.predict_dist(X)
+    curve.fitted_ = replace(curve.fitted_, core=replace(curve.fitted_.core, edges=None))
+    assert (curve.predict_dist(X).total == inside.total).all()
+    assert beliefs[0].aleatoric == pytest.approx(curve.predict_dist(far).aleatoric, rel=0.01)
+
+
+def test_the_held_out_crps_is_near_its_closed_form():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, 1))
+    model = dubio.Regressor("gp").fit(X[:1500], rng.normal(3 * X[:1500, 0], 4))
+    assert model.held_out_["CRPS"] == pytest.approx(np.array([4, 5]) / np.pi**0.5, rel=0.06)
+
+
+def test_each_kind_of_input_is_encoded_as_its_column_alone_would_be():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "many": rng.integers(0, 30, 4000).astype(str),
+            "skewed": rng.pareto(0.5, 4000),
+            "flag": rng.random(4000) < 0.5,
+            "few": rng.choice(["a", "b", "c"], 4000),
+            "repeated": np.where(rng.random(4000) < 0.1, np.nan, rng.integers(0, 25, 4000)),
+        }
+    )
+
+    def encoded(table):
+        encoder = Encoder.fit(table, True, {"many"} & set(table), dubio.Dialect(), {})
+        return sorted(encoder.encode(encoder.read(table)).T.tolist())
+
+    assert encoded(frame) == sorted(row for name in frame for row in encoded(frame[[name]]))

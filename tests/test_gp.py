@@ -38,11 +38,9 @@ def wavy(seed=0):
 @pytest.mark.parametrize("inducing", [None, 40])
 def test_regression_matches_scikit_learn(kernel, twin, inducing):
     size = 1 if isinstance(kernel, kernels.Periodic) else 2
-    x, y, new = (
-        torch.randn(40, size).double(),
-        torch.randn(40).double(),
-        torch.randn(9, size).double(),
-    )
+    x = torch.randn(40, size).double()
+    y = torch.randn(40).double()
+    new = torch.randn(9, size).double()
     model = dubio.gaussian_process(
         x, y, kernel, mean="zero", noise=0.3, inducing=inducing, optimize=False
     )
@@ -81,11 +79,9 @@ def test_closed_form_gradients_match_finite_differences(inference, link):
 
 
 def test_leaving_one_out_needs_no_refit():
-    x, y, options = (
-        torch.randn(12, 1).double(),
-        torch.randn(12).double(),
-        {"mean": "zero", "noise": 0.5, "optimize": False},
-    )
+    x = torch.randn(12, 1).double()
+    y = torch.randn(12).double()
+    options = {"mean": "zero", "noise": 0.5, "optimize": False}
     posterior = dubio.gaussian_process(x, y, kernels.RBF(1.0, 1.0), **options).network.posterior
     mean, variance = exact.held_out(posterior, y, torch.arange(12))
     refit = dubio.gaussian_process(x[1:], y[1:], kernels.RBF(1.0, 1.0), **options).predict(x[:1])
@@ -112,11 +108,9 @@ def test_laplace_classification_matches_scikit_learn():
 @pytest.mark.parametrize(("inference", "tolerance"), [("ep", 0.005), ("mcmc", 0.025)])
 @pytest.mark.parametrize("link", ["logit", "probit"])
 def test_classification_matches_numerical_integration(inference, tolerance, link):
-    x, y, kernel = (
-        torch.tensor([[-1.0], [0.0], [1.5]]).double(),
-        torch.tensor([0, 1, 1]),
-        kernels.RBF(1.0, 4.0),
-    )
+    x = torch.tensor([[-1.0], [0.0], [1.5]]).double()
+    y = torch.tensor([0, 1, 1])
+    kernel = kernels.RBF(1.0, 4.0)
     axis = torch.linspace(-5, 5, 61).double()
     grid = torch.cartesian_prod(axis, axis, axis)
     f = grid @ torch.linalg.cholesky(kernel(x, x).detach()).T

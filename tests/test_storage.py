@@ -83,10 +83,8 @@ def test_forged_files_are_refused(change, message, town_model, tmp_path):
     town_model.save(path := tmp_path / "model")
     with safe_open(path, "pt") as file:
         names = file.keys()
-        header, tensors = (
-            change(file.metadata()),
-            {name: file.get_tensor(name).clone() for name in names},
-        )
+        header = change(file.metadata())
+        tensors = {name: file.get_tensor(name).clone() for name in names}
     save_file(tensors, path, header | {"sha256": storage._digest(header.get("tree", ""), tensors)})
     with pytest.raises(ValueError, match=message):
         dubio.load(path)

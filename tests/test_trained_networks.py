@@ -20,10 +20,8 @@ def in_batches(x, y, size=32):
 
 def linear(weights):
     network = nn.Linear(len(weights) - 1, 1).double()
-    network.weight.data, network.bias.data = (
-        torch.tensor(weights[None, :-1]),
-        torch.tensor(weights[-1:]),
-    )
+    network.weight.data = torch.tensor(weights[None, :-1])
+    network.bias.data = torch.tensor(weights[-1:])
     return network
 
 
@@ -39,10 +37,8 @@ def test_standard_errors_match_statsmodels(family):
         y = rng.poisson(rate) if family == "poisson" else rng.binomial(1, rate / (1 + rate))
         peer = (sm.Poisson if family == "poisson" else sm.Logit)(y, design).fit(disp=0)
         likelihood, expected = Poisson() if family == "poisson" else Bernoulli(), peer.bse
-    model, loader = (
-        dubio.Model(linear(peer.params), likelihood),
-        in_batches(torch.tensor(x), torch.tensor(y)),
-    )
+    model = dubio.Model(linear(peer.params), likelihood)
+    loader = in_batches(torch.tensor(x), torch.tensor(y))
     fisher = dubio.fisher_information(model, loader)
     assert fisher.standard_errors.numpy() == pytest.approx(expected, rel=1e-5)
     if family != "linear":
@@ -273,11 +269,9 @@ def test_fgsm_on_a_linear_model_is_the_worst_case():
 
 
 def test_sharpness_of_a_line():
-    model, x, y = (
-        dubio.Model(nn.Linear(3, 1, bias=False), Normal(1.0)),
-        torch.randn(6, 3),
-        torch.randn(6),
-    )
+    model = dubio.Model(nn.Linear(3, 1, bias=False), Normal(1.0))
+    x = torch.randn(6, 3)
+    y = torch.randn(6)
     error, reach = (model.predict(x).mean - y).abs(), 0.1 * x.norm(dim=1)
     torch.testing.assert_close(dubio.sharpness(model, x, y, rho=0.1), error * reach + reach**2 / 2)
     torch.testing.assert_close(dubio.sharpness(model, x, rho=0.1), reach + reach**2 / 2)
@@ -337,3 +331,9 @@ def test_all_of_a_recurrent_networks_weights_add_doubt():
         for w in ("last_layer", "all")
     )
     assert (whole.epistemic >= last.epistemic).all()
+
+
+def test_laplace_over_all_weights_keeps_the_row_axis_of_no_rows():
+    x, y = torch.randn(20, 2), torch.arange(20) % 3
+    model = dubio.laplace(nn.Linear(2, 3), Categorical(), [(x, y)], weights="all")
+    assert model.predict(x[:0]).probs.shape == (0, 3)

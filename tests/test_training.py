@@ -19,10 +19,8 @@ def fan(n):
 
 def test_attenuation_finds_the_noise_and_keeps_the_mean():
     x, y = fan(3000)
-    attenuated, plain = (
-        dubio.Model(perceptron(), Normal("predicted")),
-        dubio.Model(perceptron(1), Normal(1.0)),
-    )
+    attenuated = dubio.Model(perceptron(), Normal("predicted"))
+    plain = dubio.Model(perceptron(1), Normal(1.0))
     errors = []
     for model in (attenuated, plain):
         dubio.fit(model, x, y, steps=800)
@@ -156,4 +154,4 @@ def test_a_large_network_on_few_rows_is_stopped_early(through_loader):
             else [x[:100], y[:100]]
         ),
     )
-    assert dubio.metrics.coverage(y[100:], model.predict(x[100:]).credible_interval()) > 0.7
+    assert dubio.metrics.coverage(y[100:], model.predict(x[100:]).credible_interval()) > 0.8

@@ -67,6 +67,13 @@ def listed(items: Sequence[Any], limit: int = 8) -> str:
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
 
+def readable(value: Any) -> str:
+    """For people: a number gets four digits, or all its whole ones."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    return str(value)
+
+
 def match_targets(y: Tensor, shape: Sequence[int]) -> Tensor:
     """`y` in exactly this shape. Only a last axis of length one may differ: nothing broadcasts."""
     shape = tuple(shape)

@@ -42,10 +42,8 @@ def export_onnx(model: Any, path: storage.PathLike, *, level: float = 0.9) -> No
     columns = fitted.encoder.columns
     if texts := [column.name for column in columns if isinstance(column, Text)]:
         raise ValueError(f"free text cannot be exported; refit without {listed(texts)}")
-    graph, example = (
-        _Graph(fitted, check_level(level)),
-        torch.zeros(3, len(columns), dtype=torch.float64),
-    )
+    graph = _Graph(fitted, check_level(level))
+    example = torch.zeros(3, len(columns), dtype=torch.float64)
     classifies = isinstance(fitted.outcomes, Classes)
     logger = logging.getLogger("torch.onnx")
     before = logger.level
@@ -154,10 +152,8 @@ def _named_inputs(proto: Any, columns: list[Any]) -> list[Any]:
     for column in columns:
         if isinstance(column, Ignored):
             continue
-        name, kind = (
-            column.name,
-            TensorProto.STRING if isinstance(column, Category) else TensorProto.DOUBLE,
-        )
+        name = column.name
+        kind = TensorProto.STRING if isinstance(column, Category) else TensorProto.DOUBLE
         graph.input.append(helper.make_tensor_value_info(name, kind, ["rows"]))
         if isinstance(column, Category):
             texts = sorted({*column.spellings, *column.levels, *column.rare})

@@ -6,11 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dubio import batches, calibration, storage
+from dubio import batches, calibration, distributed, storage
 from dubio.batches import Inputs
 from dubio.checks import as_tensor, check_finite
 from dubio.conformal import Conformal, Side
-from dubio.likelihoods import Likelihood
+from dubio.likelihoods import Likelihood, RegressionLikelihood
 from dubio.likelihoods.base import output_axis, raw_scale
 from dubio.likelihoods.foreign import FromLayer
 from dubio.likelihoods.numbers import MeanAndScale
@@ -21,11 +21,12 @@ from dubio.nn import (
     VariationalGaussianProcess,
     context,
 )
-from dubio.nn.modes import in_mode
+from dubio.nn.modes import hooked, in_mode
 from dubio.nn.weights import WeightPosterior, WeightPrior
 from dubio.nn.wrapper import Wrapper
 from dubio.opinions import Opinions, Output, gather
-from dubio.predictive import ClassPredictive, Predictive
+from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.predictive.families import Symmetric
 from dubio.predictive.latent import Latent
 from dubio.randomness import private_randomness
 
@@ -135,18 +136,11 @@ class Model(nn.Module):
             if noise is not None and likelihood.scale == "learned":
                 likelihood.get_parameter("log_std").copy_(noise.log().expand(len(noise)))
             elif noise is not None and likelihood.scale == "predicted":
-                layer.level[len(noise) :], layer.gain[len(noise) :] = (
-                    raw_scale(noise),
-                    noise.clamp(min=1),
-                )
+                layer.level[len(noise) :] = raw_scale(noise)
+                layer.gain[len(noise) :] = noise.clamp(min=1)
 
-        hooks = [layer.register_forward_pre_hook(begin) for layer in layers]
-        try:
-            with torch.no_grad(), in_mode(self, training=False):
-                self(x)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with torch.no_grad(), in_mode(self, training=False), hooked(layers, begin, before=True):
+            self(x)
 
     def opinions(self, draws: int | None = None, seed: int = 0) -> Opinions:
         """A function from a batch to every opinion's output, with the same draws for each batch."""
@@ -169,9 +163,12 @@ class Model(nn.Module):
             predictive = self.likelihood.latent_predictive(output)
         else:
             predictive = self.likelihood.predictive(output)
-        if isinstance(predictive, ClassPredictive) and self.temperature != 1:
+        if self.temperature == 1:
+            return predictive
+        if isinstance(predictive, ClassPredictive):
             return replace(predictive, logits=predictive.logits / self.temperature)
-        return predictive
+        assert isinstance(predictive, RegressionPredictive)
+        return calibration.with_noise(predictive, torch.tensor(self.temperature).double())
 
     def sample_functions(self, x: Inputs, n: int, *, seed: int | None = None) -> Tensor:
         """`n` joint draws of the mean or of the class probabilities, `[n, N, ...]`."""
@@ -208,6 +205,22 @@ class Model(nn.Module):
         else:
             self.conformal = Conformal.fit(self.predictive(output), y)
         return self
+
+    def widen_noise(self, loader: Any) -> None:
+        """Scale up the noise, if these held-out batches' errors are larger than it allows.
+
+        Early stopping trades a better mean for a noise that has begun to shrink to the training
+        errors. The factor is kept as `temperature`, which for classes divides the logits.
+        """
+        stated = not isinstance(getattr(self.likelihood, "scale", ""), str)
+        if stated or not isinstance(self.likelihood, RegressionLikelihood):
+            return
+        output, y = self.outputs_and_targets(loader)
+        predictive: Any = self.predictive(output)
+        if isinstance(predictive.mixture.components, Symmetric) and len(predictive.shape) <= 2:
+            spans = predictive.outcomes(y)[..., None].expand(*predictive.shape, 2)
+            needed = calibration.fit_noise(predictive, spans, torch.ones(len(y))).log().mean()
+            self.temperature *= max(float(distributed.averaged(needed).exp()), 1)
 
     def outputs_and_targets(self, loader: Any) -> tuple[Output, Tensor]:
         opinions = self.opinions()

@@ -117,10 +117,8 @@ def coverage(y: Any, regions_at: Any, *, classes: Any = None, ax: Axes | None = 
 
 def risk_coverage(doubt: Any, losses: Any, *, ax: Axes | None = None) -> Axes:
     """The mean loss among accepted rows, as more doubtful ones are accepted."""
-    ax, (shares, risks) = (
-        _axes(ax, "share of rows accepted", "mean loss"),
-        decisions.risk_coverage(doubt, losses),
-    )
+    ax = _axes(ax, "share of rows accepted", "mean loss")
+    (shares, risks) = decisions.risk_coverage(doubt, losses)
     ax.plot(
         shares[shares >= 0.05], risks[shares >= 0.05], color=_BLUE, label="least doubtful first"
     )

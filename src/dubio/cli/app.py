@@ -65,7 +65,7 @@ def fit(
     method: Annotated[
         str,
         Option(
-            help="ensemble, gp, variational, dropout, mcmc or laplace; "
+            help="Such as ensemble, gp, variational, dropout, mcmc or laplace; "
             "or, for classes, plausibility or plausibility-local."
         ),
     ] = "ensemble",

@@ -58,7 +58,7 @@ def _splits(study: Study, count: int) -> Iterator[tuple[Any, Any]]:
     if clock is not None:
         folds = Folds.in_time(as_tensor(moments(inputs[clock], study.options["dialect"])))
         for fold in range(folds.count):
-            yield np.flatnonzero(folds.parts.numpy() > fold), folds.scored(fold).numpy()
+            yield folds.trained(fold).numpy(), folds.scored(fold).numpy()
         return
     units = pd.util.hash_pandas_object(inputs if group is None else inputs[group], index=False)
     units = inputs.index if group is None and units.nunique() < 10 * count else units

@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from dubio.checks import readable
+
 
 def say(line: str = "") -> None:
     Console(soft_wrap=True).print(_text(line))
@@ -20,6 +22,4 @@ def show(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def _text(value: Any) -> Text:
-    if isinstance(value, float):
-        value = f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)))
+    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in readable(value)))

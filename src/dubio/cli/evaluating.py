@@ -15,7 +15,6 @@ from dubio import metrics
 from dubio.checks import check_level
 from dubio.cli.display import show
 from dubio.cli.predicting import inputs_of
-from dubio.cli.study import numbers
 from dubio.storage import replacing
 from dubio.tabular import cells
 from dubio.tabular.frames import spelled_as
@@ -46,10 +45,8 @@ def score_file(
                 sample.add(rows, y)
             scores = scores_of(model, predictive, y, level)
             sums.update({name: value * len(rows) for name, value in scores.items()})
-            gaps, used = (
-                gaps + metrics.calibration_gaps(y, predictive) * len(rows),
-                used + len(rows),
-            )
+            gaps = gaps + metrics.calibration_gaps(y, predictive) * len(rows)
+            used = used + len(rows)
     if not used:
         raise ValueError(f"{data} has no row with a target to score against")
     means = {name: total / used for name, total in sums.items()}
@@ -91,7 +88,7 @@ def labelled_batches(
         if hasattr(model, "classes_"):
             y = _known_labels(dialect.blanked(batch[names[0]]), model.classes_)
         else:
-            y = np.stack([numbers(batch[name], dialect) for name in names], 1)
+            y = np.stack([cells.read_numbers(batch[name], dialect) for name in names], 1)
         for start in range(0, len(batch), _ROWS_AT_ONCE):
             some = slice(start, start + _ROWS_AT_ONCE)
             known = pd.DataFrame(y[some]).notna().all(axis=1).to_numpy()

@@ -49,11 +49,11 @@ class Study:
         guides: dict[str, Any] = {"groups": next(iter(found([group])), None)}
         guides["time"] = next(iter(found([time])), None)
         for name in found([weight]):
-            guides["sample_weight"] = numbers(frame[name], dialect)
+            guides["sample_weight"] = cells.read_numbers(frame[name], dialect)
         classifies = task == "classification" or (
             task == "auto" and _holds_labels(frame[targets[0]], dialect)
         )
-        read = labels if classifies else numbers
+        read = labels if classifies else cells.read_numbers
         return cls(
             frame.drop(columns=targets + found(drop) + found([weight])),
             pd.DataFrame({name: read(frame[name], dialect) for name in targets}),
@@ -77,17 +77,11 @@ class Study:
         return estimator.fit(self.inputs.iloc[rows], self.targets.iloc[rows], **guides)
 
 
-def numbers(values: pd.Series, dialect: cells.Dialect) -> Any:
-    values = dialect.blanked(values)
-    style = cells.number_style(values, dialect) or cells.NumberStyle()
-    return style.read(values)
-
-
 def labels(values: pd.Series, dialect: cells.Dialect) -> Any:
     """Each label in its commonest spelling, or None for a gap."""
     values = dialect.blanked(values)
     if pd.api.types.is_numeric_dtype(values):
-        gaps = np.isnan(read := numbers(values, dialect))
+        gaps = np.isnan(read := cells.read_numbers(values, dialect))
         whole = (read[~gaps] == read[~gaps].round()).all()
         return (values if whole else values.astype(str)).astype(object).mask(gaps, None).to_numpy()
     return cells.tidied(values)
@@ -96,9 +90,9 @@ def labels(values: pd.Series, dialect: cells.Dialect) -> Any:
 def _holds_labels(values: pd.Series, dialect: cells.Dialect) -> bool:
     """Text, two values, or a few whole numbers. Codes read as amounts would give wrong answers."""
     values = dialect.blanked(values)
-    if cells.number_style(values, dialect) is None or cells.zero_padded(values):
+    if not cells.holds_numbers(values, dialect) or cells.zero_padded(values):
         return True
-    read = numbers(values, dialect)
+    read = cells.read_numbers(values, dialect)
     distinct = np.unique(read[~np.isnan(read)])
     few = 2 <= len(distinct) <= max(min(_MAX_CODES, len(read) // 5), 2)
     return few and bool((distinct == distinct.round()).all())

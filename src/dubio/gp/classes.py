@@ -72,10 +72,8 @@ def propagate(covariance: Tensor, signs: Tensor, link: str, last: Sites | None =
     """Expectation propagation (Minka 2001), updating all sites at once with damping."""
     precisions, shifts = torch.full_like(signs, 0.1), signs * 0.2
     if last is not None and last.weights.shape == signs.shape:
-        precisions, shifts = (
-            last.precisions,
-            last.weights + last.precisions * (last.weights @ covariance),
-        )
+        precisions = last.precisions
+        shifts = last.weights + last.precisions * (last.weights @ covariance)
     for sweep in range(_MAX_SWEEPS):
         factor, roots = site_factor(covariance, precisions), precisions.sqrt()
         inverse = torch.cholesky_inverse(factor)

@@ -49,6 +49,10 @@ class Posterior(nn.Module):
 
         return Latent(mean, variance.sqrt().T.expand_as(mean), jointly=jointly)
 
+    def at(self, x: Tensor) -> Latent:
+        """The same, a few rows at a time, and so without joint draws."""
+        return Latent.cat([self(rows) for rows in x.split(512)])
+
     def _explained(self, cross: Tensor) -> Tensor:
         if self.evidence.ndim == 3:
             return self.evidence @ cross

@@ -5,10 +5,12 @@ side. Full, diagonal and Kronecker-factored curvature differ only in which sides
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.functional import jacobian as jacobian_of
 from torch.func import jacrev, vmap
 from torch.nn import functional
 
@@ -18,7 +20,7 @@ from dubio.inference.features import can_vectorise, run, watching
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import Information
 from dubio.model import Model
-from dubio.nn.modes import in_mode
+from dubio.nn.modes import hooked, in_mode
 
 STRUCTURES = ("auto", "full", "kron", "diagonal")
 MAX_FULL = 12_000
@@ -134,32 +136,32 @@ def jacobians(network: nn.Module, x: batches.Inputs) -> Iterator[tuple[Tensor, T
         output = batches.call_with(network, weights, row).flatten()
         return output, output
 
-    def of_one(rows: Any) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            free = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
-            output = of_row(free, batches.take(rows, torch.tensor(0)))[0]
-            options: Any = {"retain_graph": True, "materialize_grads": True}
-            slopes = [
-                torch.autograd.grad(value, list(free.values()), **options) for value in output
-            ]
-        return output.detach()[None], torch.stack(
-            [torch.cat([s.flatten() for s in own]) for own in slopes]
-        )[None]
+    def together(rows: Any) -> tuple[Tensor, Iterable[Tensor]]:
+        parts, output = vmap(jacrev(of_row, has_aux=True), (None, 0))(weights, rows)
+        return output, parts.values()
 
+    def alone(rows: Any) -> tuple[Tensor, Iterable[Tensor]]:
+        def forward(*values: Tensor) -> Tensor:
+            return batches.call_with(
+                network, dict(zip(weights, values, strict=True)), rows
+            ).flatten()
+
+        return forward(*weights.values())[None], jacobian_of(forward, tuple(weights.values()))
+
+    if not batches.count(x):
+        output = run(network, x)
+        output = output[:, None] if output.ndim == 1 else output.flatten(1)
+        yield output, output.new_empty(*output.shape, count_weights(network))
+        return
     with torch.no_grad():
         cells = run(network, batches.take(x, slice(1))).numel() * count_weights(network)
     if cells > _MAX_JACOBIAN:
         raise ValueError(f"one row's Jacobian has {cells:,} entries; use the last layer alone")
-    if not can_vectorise(network):
-        for rows in batches.chunks(x, 1):
-            with in_mode(network, training=False):
-                found = of_one(rows)
-            yield found
-        return
-    for rows in batches.chunks(x, max(_JACOBIAN_CELLS // max(cells, 1), 1)):
+    vectorised = can_vectorise(network)
+    for rows in batches.chunks(x, max(_JACOBIAN_CELLS // cells, 1) if vectorised else 1):
         with in_mode(network, training=False):
-            parts, output = vmap(jacrev(of_row, has_aux=True), (None, 0))(weights, rows)
-        yield output, torch.cat([p.reshape(*output.shape, -1) for p in parts.values()], -1)
+            output, parts = together(rows) if vectorised else alone(rows)
+        yield output, torch.cat([part.reshape(*output.shape, -1) for part in parts], -1)
 
 
 def output_roots(likelihood: Likelihood, output: Tensor, y: Tensor, empirical: bool) -> Tensor:
@@ -197,7 +199,12 @@ def kronecker_blocks(
     layers = [m for m in network.modules() if type(m) is nn.Linear or _is_plain_convolution(m)]
     sums: dict[nn.Module, list[Any]] = {}
     for x, y in batches.pairs(loader):
-        with torch.enable_grad(), watching(layers) as calls, _Probes(layers) as probes:
+        probes: list[Tensor] = []
+        with (
+            torch.enable_grad(),
+            watching(layers) as calls,
+            hooked(layers, partial(_probe, probes)),
+        ):
             output = run(network, x)
             output = output.reshape(len(y), -1)
         roots = output_roots(likelihood, output, y, empirical).to(output)
@@ -228,23 +235,10 @@ def kronecker_blocks(
     return blocks
 
 
-class _Probes:
-    """Adds a zero to each layer's output, whose gradient survives frozen weights and `inplace`."""
-
-    def __init__(self, layers: list[nn.Module]) -> None:
-        self.layers, self.probes = layers, list[Tensor]()
-
-    def __enter__(self) -> list[Tensor]:
-        self.hooks = [layer.register_forward_hook(self._probe) for layer in self.layers]
-        return self.probes
-
-    def __exit__(self, *_: object) -> None:
-        for hook in self.hooks:
-            hook.remove()
-
-    def _probe(self, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        self.probes.append(torch.zeros_like(output, requires_grad=True))
-        return output + self.probes[-1]
+def _probe(probes: list[Tensor], layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    """Add a zero to a layer's output, whose gradient survives frozen weights and `inplace`."""
+    probes.append(torch.zeros_like(output, requires_grad=True))
+    return output + probes[-1]
 
 
 def _is_plain_convolution(layer: Any) -> bool:

@@ -1,14 +1,14 @@
 """Looking inside a trained network without changing it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dubio import batches
-from dubio.nn.modes import in_mode
+from dubio.nn.modes import hooked, in_mode
 
 
 @contextmanager
@@ -21,9 +21,7 @@ def watching(
     def record(layer: nn.Module, inputs: Any, output: Any) -> None:
         calls.append((layer, keep(inputs[0] if inputs else None, output), output))
 
-    with ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(layer.register_forward_hook(record))
+    with hooked(layers, record):
         yield calls
 
 

@@ -111,10 +111,8 @@ def fisher_information(
     check_choice("structure", structure, curvature.STRUCTURES[1:])
     network, likelihood, empirical = model.network, model.likelihood, kind == "empirical"
     curvature.check_plain(model, "fisher_information")
-    likelihood, weights = (
-        with_fitted_scale(network, likelihood, loader),
-        dict(network.named_parameters()),
-    )
+    likelihood = with_fitted_scale(network, likelihood, loader)
+    weights = dict(network.named_parameters())
     every = structure == "kron" or not any(weight.requires_grad for weight in weights.values())
     free = torch.cat([torch.full([w.numel()], every or w.requires_grad) for w in weights.values()])
     estimates = torch.cat([weight.detach().flatten() for weight in weights.values()]).double()[free]

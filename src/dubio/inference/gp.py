@@ -111,7 +111,7 @@ def gaussian_process(
         posterior, value = regress(prior, x, y, shape, inducing, optimize)
         for _ in range(_NOISE_ROUNDS if noise == "predicted" else 0):
             # A second GP smooths the expected squared errors (Kersting et al. 2007).
-            latent = Latent.cat([posterior(rows) for rows in x.split(2048)])
+            latent = posterior.at(x)
             logs = ((y - latent.mean.flatten()).square() + latent.variance.flatten()).log()
             logs = logs - prior.noise_variance.log()
             smooth = Prior(x, logs, RBF(), "constant")

@@ -1,7 +1,8 @@
-"""Training and evaluation modes, put back as they were found."""
+"""Changes to a network's layers that last for one block: modes and hooks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -16,3 +17,15 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for layer, mode in modes.items():
             layer.training = mode
+
+
+@contextmanager
+def hooked(
+    layers: Iterable[nn.Module], hook: Callable[..., Any], *, before: bool = False
+) -> Iterator[None]:
+    """Call `hook` after each of these layers runs, or `before`."""
+    with ExitStack() as stack:
+        for layer in layers:
+            register = layer.register_forward_pre_hook if before else layer.register_forward_hook
+            stack.enter_context(register(hook))
+        yield

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
 from dubio import plots
+from dubio.checks import readable
 from dubio.report import verdicts
 
 _DOUBTFUL_ROWS, _SHOWN_COLUMNS = 10, 12
@@ -23,10 +24,8 @@ def render(
     """`rows` and `y` are labelled rows; `scores` may come from more rows than these."""
     fitted, predictive = model.fitted_, model.predict_dist(rows)
     cells, answers = model.read_cells(rows), model.predict_frame(rows, level)
-    novelty, classes = (
-        answers[f"{model.target_names_[0]}_novelty"].to_numpy(),
-        getattr(model, "classes_", None),
-    )
+    novelty = answers[f"{model.target_names_[0]}_novelty"].to_numpy()
+    classes = getattr(model, "classes_", None)
     if classes is None:
         regions_at, y = partial(fitted.conformal.interval, predictive), y.reshape(predictive.shape)
         lower, upper = np.moveaxis(regions_at(level).numpy(), -1, 0)
@@ -36,10 +35,8 @@ def render(
             partial(plots.pit, y, predictive),
         )
     else:
-        regions_at, positions = (
-            partial(fitted.conformal.label_set, predictive),
-            predictive.positions(y).numpy(),
-        )
+        regions_at = partial(fitted.conformal.label_set, predictive)
+        positions = predictive.positions(y).numpy()
         covered = regions_at(level).numpy()[np.arange(len(rows)), positions]
         losses = predictive.probs.argmax(1) != positions
         fit = (
@@ -97,11 +94,7 @@ def _per_row(values: Any) -> Any:
 
 
 def _shown(value: Any) -> str:
-    if value is None or value is pd.NA:
-        return ""
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-    return str(value)[:80]
+    return "" if value is None or value is pd.NA else readable(value)[:80]
 
 
 def _drawn(draw: Callable[..., Any]) -> str:

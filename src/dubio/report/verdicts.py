@@ -1,5 +1,6 @@
 """Four questions about a model on new rows. Only a shortfall beyond chance is a failure."""
 
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -31,10 +32,8 @@ class Verdict:
 
 
 def coverage(covered: NDArray[Any], level: float, n_calibration: int, noun: str) -> Verdict:
-    question, found = (
-        f"Do the {noun} hold?",
-        f"They cover {covered.mean():.1%} of {len(covered):,} rows, and promise {level:.0%}",
-    )
+    question = f"Do the {noun} hold?"
+    found = f"They cover {covered.mean():.1%} of {len(covered):,} rows, and promise {level:.0%}"
     if _chance_of_so_few(covered, level, n_calibration) < _CHANCE:
         return Verdict(question, "fail", f"No. {found}. Recalibrate on rows like these, or refit.")
     if len(covered) < _MIN_ROWS:
@@ -66,13 +65,7 @@ def slices(fitted: Any, cells: Tensor, covered: NDArray[Any], level: float) -> V
 def more_data(predictive: Any) -> Verdict:
     share = float(np.mean(predictive.epistemic / np.maximum(predictive.total, 1e-300)))
     found = f"Ignorance is {share:.0%} of a typical row's uncertainty, and noise is the rest"
-    advice = (
-        "Yes"
-        if share > 0.25
-        else "Somewhat"
-        if share > 0.1
-        else "Little; new columns would help more"
-    )
+    advice = ["Little; new columns would help more", "Somewhat", "Yes"][bisect([0.1, 0.25], share)]
     return Verdict("Would more data help?", "note", f"{advice}. {found}.")
 
 
@@ -135,12 +128,8 @@ def _slices(fitted: Any, cells: Tensor) -> Iterator[tuple[str, NDArray[np.bool_]
             names = [*column.levels, "a rare value"]
             named |= {f"is {names[int(code)] or 'empty'}": values == code for code in profile.marks}
         else:
-            edges = (
-                [-np.inf, *profile.marks[1::2].tolist(), np.inf]
-                if len(profile.marks) > 2
-                else [-np.inf, *profile.marks.tolist(), np.inf]
-            )
-            for low, high in pairwise(edges):
+            marks = profile.marks[1::2] if len(profile.marks) > 2 else profile.marks
+            for low, high in pairwise([-np.inf, *marks.tolist(), np.inf]):
                 ends = [
                     f"{word} {_shown(column, end)}"
                     for word, end in [("above", low), ("up to", high)]

@@ -220,6 +220,16 @@ def number_style(values: pd.Series, dialect: Dialect) -> NumberStyle | None:
     return NumberStyle(decimal, missing) if numeric and slips else None
 
 
+def read_numbers(values: pd.Series, dialect: Dialect) -> Floats:
+    """A column that must hold numbers. The error names the first cell that does not."""
+    values = dialect.blanked(values)
+    return (number_style(values, dialect) or NumberStyle()).read(values)
+
+
+def holds_numbers(values: pd.Series, dialect: Dialect) -> bool:
+    return number_style(dialect.blanked(values), dialect) is not None
+
+
 def _plain_numbers(values: pd.Series, decimal: str) -> Floats | None:
     if types.is_complex_dtype(values):
         raise ValueError(

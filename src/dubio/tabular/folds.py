@@ -61,6 +61,9 @@ class Folds:
         """`[N, len(fold)]`: which rows each of these folds trains on. Fold -1 trains on all."""
         return self.parts[:, None] > fold if self.ordered else self.parts[:, None] != fold
 
+    def trained(self, fold: int) -> Tensor:
+        return self.trains(torch.tensor([fold])).nonzero()[:, 0]
+
     def scored(self, fold: int) -> Tensor:
         return (self.parts == fold).nonzero()[:, 0]
 

@@ -78,19 +78,15 @@ class PlausibilityClassifier(Labelled, TableEstimator[Evidence]):
         encoder = Encoder.fit(
             frame, named, self._categorical(frame), self.dialect or cells.Dialect(), {}
         )
-        design, positions = (
-            encoder.linear(encoder.read(frame), _MAX_WEIGHTS),
-            outcomes.latent(targets)[0],
-        )
+        design = encoder.linear(encoder.read(frame), _MAX_WEIGHTS)
+        positions = outcomes.latent(targets)[0]
         weights, radius = None, self.radius or 0.0
         if self.model == "logistic":
             signs = signs_of(positions, len(outcomes.labels))
             weights = torch.stack([plausibility.most_likely(design, own) for own in signs])
         elif not radius:
-            some, k = (
-                design[:: len(design) // 1000 + 1],
-                min(int(len(design) ** 0.5) + 1, len(design)),
-            )
+            some = design[:: len(design) // 1000 + 1]
+            k = min(int(len(design) ** 0.5) + 1, len(design))
             radius = float(nearest(some, design, k)[0][:, -1].median().sqrt())
         rows = {"used": len(frame), "left out": int((~kept).sum())}
         self.fitted_ = Evidence(encoder, outcomes, design, positions, weights, radius, rows)

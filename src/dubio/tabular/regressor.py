@@ -31,7 +31,7 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
         categorical: Names or positions of columns to read as categories, whatever they hold.
         dialect: How to read cells that hold text: see `dubio.Dialect`.
         device: Where to train. Prediction runs on the CPU.
-        time_limit: Seconds to fit in, roughly. It shortens the training of networks.
+        time_limit: Seconds to fit in, roughly. A seed then no longer repeats the model.
         random_state: The seed. None gives a new one each time.
     """
 
@@ -87,15 +87,13 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
     def _read_targets(self, y: Any) -> pd.DataFrame:
         targets = as_targets(y)
         dialect = self.dialect or cells.Dialect()
-        for name in targets:
-            values = dialect.blanked(targets[name])
-            style = cells.number_style(values, dialect)
-            if style is None:
+        for name, values in targets.items():
+            if not cells.holds_numbers(values, dialect):
                 raise ValueError(
                     f"the target {name!r} holds {values.dropna().iloc[0]!r}, not numbers; "
                     "for labels, use classification"
                 )
-            targets[name] = style.read(values)
+            targets[name] = cells.read_numbers(values, dialect)
         return targets
 
     def _infer_outcomes(self, targets: pd.DataFrame) -> Quantities:

@@ -121,10 +121,8 @@ class Loaded:
     def split(self, share: float) -> tuple[Self, Self]:
         old: Any = self.loader
         names = ("batch_size", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
-        options, parts = (
-            {name: getattr(old, name) for name in names},
-            _two_parts(self.n_rows, share),
-        )
+        options = {name: getattr(old, name) for name in names}
+        parts = _two_parts(self.n_rows, share)
         kept, held_out = (
             DataLoader(Subset(old.dataset, rows.tolist()), shuffle=True, drop_last=drop, **options)
             for rows, drop in zip(

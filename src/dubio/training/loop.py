@@ -59,7 +59,8 @@ def fit(
         optimizer: An optimizer, or its class. The default is Adam.
         validation: A share of the rows, a pair `(x, y)`, a DataLoader, a function from the model
             to a loss, or None. The weights that score best on it are kept. "auto" holds out 10%
-            to 30% if no length is given and the model has enough weights to overfit.
+            to 30% if no length is given and the model has enough weights to overfit; those
+            rows then also widen a regression's noise, if it is too narrow for them.
         patience: Stop after this many checks without a better validation loss. The default is a
             quarter of them.
         checks: How many times to check. The default is once an epoch, or 100 times.
@@ -96,9 +97,10 @@ def fit(
             )
         else:
             rows = Loaded.checked(model, x, n_train)
-        if isinstance(validation, str) and validation == "auto":
+        if automatic := isinstance(validation, str) and validation == "auto":
             validation = None if epochs or steps else _share_to_hold_out(model, rows)
-        rows, score = _with_validation(model, rows, validation)
+        rows, held_out = _with_validation(model, rows, validation)
+        score = validation if held_out is None else held_out_score(held_out)
         stream = Stream(rows, model.anchor(), n_train)
         if model.needs_start:
             model.start(*stream.sample())
@@ -110,20 +112,15 @@ def fit(
         )
         checks = min(checks or epochs or _AUTO_CHECKS, steps)
         patience = patience or max(checks // 4, 5)
-        plan = Plan(
-            steps,
-            checks,
-            patience,
-            averaging,
-            time_limit,
-            optimizer is None,
-        )
+        plan = Plan(steps, checks, patience, averaging, time_limit, clips=optimizer is None)
         run = Run(model, _optimizer(model, optimizer, lr), stream, plan)
         model.conformal, model.temperature = None, 1.0
         if path is not None and saved is not None:
             run.resume(saved, path)
         with torch.enable_grad(), _bar(progress) as advance:
             history = run.train(score, advance, partial(run.save, path, seed))
+        if automatic and held_out is not None:
+            model.widen_noise(batch[:2] for batch in held_out)
     if path is not None:
         path.unlink()
     return history
@@ -192,18 +189,17 @@ def _optimizer(
 
 def _with_validation(
     model: Model, rows: Rows | Loaded, validation: Any
-) -> tuple[Rows | Loaded, Callable[[Model], float] | None]:
+) -> tuple[Rows | Loaded, Rows | Loaded | None]:
     if validation is None or callable(validation):
-        return rows, validation
+        return rows, None
     if isinstance(validation, float):
         if not rows.can_split:
             raise ValueError("this loader cannot be split: pass a second loader as validation")
-        rows, held_out = rows.split(validation)
-        return rows, held_out_score(held_out)
+        return rows.split(validation)
     if isinstance(validation, tuple):
         x, y = validation
-        return rows, held_out_score(Rows.checked(model, x, y, None, 1))
-    return rows, held_out_score(Loaded.checked(model, validation))
+        return rows, Rows.checked(model, x, y, None, 1)
+    return rows, Loaded.checked(model, validation)
 
 
 @contextmanager

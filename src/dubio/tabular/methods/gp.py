@@ -54,10 +54,10 @@ class Processes:
     def _belief(self, posterior: Posterior, x: Tensor) -> Latent:
         """Where a value is unknown, the beliefs under each of its stand-ins are pooled."""
         unknown = x.isnan().any(1)
-        latent = _at(posterior, self.layout.places(x).nan_to_num())
+        latent = posterior.at(self.layout.places(x).nan_to_num())
         if unknown.any():
             filled = torch.where(x[unknown].isnan(), self.layout.stand_ins[:, None], x[unknown])
-            each = _at(posterior, self.layout.places(filled.flatten(0, 1)))
+            each = posterior.at(self.layout.places(filled.flatten(0, 1)))
             means, variances = (
                 t[0].unflatten(0, filled.shape[:2]) for t in (each.mean, each.variance)
             )
@@ -104,14 +104,14 @@ def _regression(problem: Problem, x: Tensor, y: Tensor) -> tuple[Posterior, Late
     # Many rows need only one fold to calibrate on, and each fold costs another pass.
     chosen = range(folds.count if is_exact or folds.ordered else 1)
     for fold in chosen:
-        rows = folds.trains(torch.tensor([fold]))[:, 0]
+        rows = folds.trained(fold)
         data = x[rows], y[rows], shape[rows]
         own = (
             exact.condition(prior, *data)
             if is_exact
             else sparse.condition(prior, posterior.points, *data)
         )
-        latents.append(_at(own[0], x[folds.scored(fold)]))
+        latents.append(own[0].at(x[folds.scored(fold)]))
     return posterior, Latent.cat(latents), torch.cat([folds.scored(fold) for fold in chosen])
 
 
@@ -121,9 +121,9 @@ def _exact_classes(problem: Problem, x: Tensor, signs: Tensor) -> Trained:
     data, deadline = (x[some], signs[:, some]), problem.hurried(_SEARCH_SHARE).deadline
     prior = gp.class_prior(*data, None, "probit", "laplace", pull=0.1, deadline=deadline)
     for fold in range(folds.count):
-        rows = folds.trains(torch.tensor([fold]))[:, 0]
+        rows = folds.trained(fold)
         own = gp.classify(prior, x[rows], signs[:, rows], "probit", "ep")[0]
-        latents.append(_at(own, x[folds.scored(fold)]))
+        latents.append(own.at(x[folds.scored(fold)]))
     scored = torch.cat([folds.scored(fold) for fold in range(folds.count)])
     posterior = gp.classify(prior, x, signs, "probit", "ep")[0]
     return _trained(problem, [posterior], scored, [Latent.cat(latents)], "probit")
@@ -134,7 +134,7 @@ def _variational_classes(problem: Problem, x: Tensor) -> Trained:
     size = 1 if problem.head.size == 2 else problem.head.size
     count = min(max(int(256 / size**0.25), 32), len(x))
     layer = VariationalGaussianProcess(x.shape[1], size, inducing=count, kernel=Matern()).to(x)
-    rows, scored = problem.folds.trains(torch.tensor([0]))[:, 0], problem.folds.scored(0)
+    rows, scored = problem.folds.trained(0), problem.folds.scored(0)
     fit(
         Model(layer, likelihoods.Categorical()),
         x[rows],
@@ -152,7 +152,7 @@ def _variational_classes(problem: Problem, x: Tensor) -> Trained:
     level = torch.linalg.solve_triangular(factor, torch.ones_like(points[:, :1]), upper=False).T
     means, covariances = layer.mean + layer.offset[:, None] * level, layer.factor @ layer.factor.mT
     posterior = sparse.from_whitened(prior, points, factor, means, covariances)
-    return _trained(problem, [posterior], scored, [_at(posterior, x[scored])], "softmax")
+    return _trained(problem, [posterior], scored, [posterior.at(x[scored])], "softmax")
 
 
 def _trained(
@@ -166,10 +166,6 @@ def _trained(
     latents = [Latent(latent.mean.cpu(), latent.std.cpu()) for latent in latents]
     core = Processes(problem.layout, [dict(p.state_dict()) for p in posteriors], link)
     return Trained(core, rows, _predictive(posteriors, latents, link))
-
-
-def _at(posterior: Posterior, x: Tensor) -> Latent:
-    return Latent.cat([posterior(rows) for rows in x.split(512)])
 
 
 def _predictive(posteriors: list[Posterior], latents: list[Latent], link: str | None) -> Predictive:
