@@ -6,11 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dubio import batches, calibration, distributed, storage
+from dubio import batches, calibration, storage
 from dubio.batches import Inputs
 from dubio.checks import as_tensor, check_finite
 from dubio.conformal import Conformal, Side
-from dubio.likelihoods import Likelihood, RegressionLikelihood
+from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import output_axis, raw_scale
 from dubio.likelihoods.foreign import FromLayer
 from dubio.likelihoods.numbers import MeanAndScale
@@ -25,8 +25,7 @@ from dubio.nn.modes import hooked, in_mode
 from dubio.nn.weights import WeightPosterior, WeightPrior
 from dubio.nn.wrapper import Wrapper
 from dubio.opinions import Opinions, Output, gather
-from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
-from dubio.predictive.families import Symmetric
+from dubio.predictive import ClassPredictive, Predictive
 from dubio.predictive.latent import Latent
 from dubio.randomness import private_randomness
 
@@ -163,12 +162,9 @@ class Model(nn.Module):
             predictive = self.likelihood.latent_predictive(output)
         else:
             predictive = self.likelihood.predictive(output)
-        if self.temperature == 1:
-            return predictive
-        if isinstance(predictive, ClassPredictive):
+        if isinstance(predictive, ClassPredictive) and self.temperature != 1:
             return replace(predictive, logits=predictive.logits / self.temperature)
-        assert isinstance(predictive, RegressionPredictive)
-        return calibration.with_noise(predictive, torch.tensor(self.temperature).double())
+        return predictive
 
     def sample_functions(self, x: Inputs, n: int, *, seed: int | None = None) -> Tensor:
         """`n` joint draws of the mean or of the class probabilities, `[n, N, ...]`."""
@@ -205,22 +201,6 @@ class Model(nn.Module):
         else:
             self.conformal = Conformal.fit(self.predictive(output), y)
         return self
-
-    def widen_noise(self, loader: Any) -> None:
-        """Scale up the noise, if these held-out batches' errors are larger than it allows.
-
-        Early stopping trades a better mean for a noise that has begun to shrink to the training
-        errors. The factor is kept as `temperature`, which for classes divides the logits.
-        """
-        stated = not isinstance(getattr(self.likelihood, "scale", ""), str)
-        if stated or not isinstance(self.likelihood, RegressionLikelihood):
-            return
-        output, y = self.outputs_and_targets(loader)
-        predictive: Any = self.predictive(output)
-        if isinstance(predictive.mixture.components, Symmetric) and len(predictive.shape) <= 2:
-            spans = predictive.outcomes(y)[..., None].expand(*predictive.shape, 2)
-            needed = calibration.fit_noise(predictive, spans, torch.ones(len(y))).log().mean()
-            self.temperature *= max(float(distributed.averaged(needed).exp()), 1)
 
     def outputs_and_targets(self, loader: Any) -> tuple[Output, Tensor]:
         opinions = self.opinions()

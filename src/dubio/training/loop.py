@@ -59,8 +59,7 @@ def fit(
         optimizer: An optimizer, or its class. The default is Adam.
         validation: A share of the rows, a pair `(x, y)`, a DataLoader, a function from the model
             to a loss, or None. The weights that score best on it are kept. "auto" holds out 10%
-            to 30% if no length is given and the model has enough weights to overfit; those
-            rows then also widen a regression's noise, if it is too narrow for them.
+            to 30% if no length is given and the model has enough weights to overfit.
         patience: Stop after this many checks without a better validation loss. The default is a
             quarter of them.
         checks: How many times to check. The default is once an epoch, or 100 times.
@@ -97,10 +96,9 @@ def fit(
             )
         else:
             rows = Loaded.checked(model, x, n_train)
-        if automatic := isinstance(validation, str) and validation == "auto":
+        if isinstance(validation, str) and validation == "auto":
             validation = None if epochs or steps else _share_to_hold_out(model, rows)
-        rows, held_out = _with_validation(model, rows, validation)
-        score = validation if held_out is None else held_out_score(held_out)
+        rows, score = _with_validation(model, rows, validation)
         stream = Stream(rows, model.anchor(), n_train)
         if model.needs_start:
             model.start(*stream.sample())
@@ -119,8 +117,6 @@ def fit(
             run.resume(saved, path)
         with torch.enable_grad(), _bar(progress) as advance:
             history = run.train(score, advance, partial(run.save, path, seed))
-        if automatic and held_out is not None:
-            model.widen_noise(batch[:2] for batch in held_out)
     if path is not None:
         path.unlink()
     return history
@@ -189,17 +185,18 @@ def _optimizer(
 
 def _with_validation(
     model: Model, rows: Rows | Loaded, validation: Any
-) -> tuple[Rows | Loaded, Rows | Loaded | None]:
+) -> tuple[Rows | Loaded, Callable[[Model], float] | None]:
     if validation is None or callable(validation):
-        return rows, None
+        return rows, validation
     if isinstance(validation, float):
         if not rows.can_split:
             raise ValueError("this loader cannot be split: pass a second loader as validation")
-        return rows.split(validation)
+        rows, held_out = rows.split(validation)
+        return rows, held_out_score(held_out)
     if isinstance(validation, tuple):
         x, y = validation
-        return rows, Rows.checked(model, x, y, None, 1)
-    return rows, Loaded.checked(model, validation)
+        return rows, held_out_score(Rows.checked(model, x, y, None, 1))
+    return rows, held_out_score(Loaded.checked(model, validation))
 
 
 @contextmanager
