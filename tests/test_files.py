@@ -8,14 +8,18 @@ import zipfile
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 from conftest import houses
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 import dubio
 from dubio.tabular import reading
 from dubio.tabular.encoder import Encoder
+from dubio.tabular.reading import read_batches
+from dubio.tabular.writing import write_batches
 
 CLEAN = "town,price,sold,code\nZürich,1234.5,2020-03-25,007\nBern,-2,2020-04-01,010\nChur,,,011\n"
 EUROPEAN = (
@@ -210,3 +214,23 @@ def test_a_new_ambiguous_number_is_refused_until_settled(command, tmp_path):
     assert "--decimal" in command("predict", "model", "new.csv", fails=True)
     written = pd.read_csv(io.StringIO(command("predict", "model", "new.csv", "--decimal", ",")))
     assert written.y_pred[0] == pytest.approx(51.23, abs=0.1)
+
+
+def test_parquet_cells_reach_a_csv_whole(tmp_path):
+    cells = {
+        "long": [list(range(2000)), [0.123456789012345]],
+        "bytes": [b"\xff\x00", None],
+        "id": [4006381333931.0, None],
+        "text": ["=1+1", 'a,"b"'],
+        "number": ["-2.5", "-2+3"],
+    }
+    parquet.write_table(pa.table(cells), tmp_path / "in.parquet")
+    write_batches(tmp_path / "out.csv", read_batches(tmp_path / "in.parquet"))
+    found = pd.read_csv(tmp_path / "out.csv", dtype=str, na_filter=False).to_dict("list")
+    assert [json.loads(text) for text in found.pop("long")] == cells["long"]
+    assert found == {
+        "bytes": ["ff00", ""],
+        "id": ["4006381333931", ""],
+        "text": ["'=1+1", 'a,"b"'],
+        "number": ["-2.5", "'-2+3"],
+    }

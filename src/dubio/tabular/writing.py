@@ -1,5 +1,6 @@
 """Writing a table, a batch at a time. The file appears whole or not at all."""
 
+import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -61,12 +62,24 @@ def _write_separated(file: IO[bytes], frames: Iterable[pd.DataFrame], separator:
             options = csv.WriteOptions(
                 include_header=False, delimiter=separator, quoting_style=style
             )
-            csv.write_csv(pa.table(columns, names=list(frame.columns)), file, options)
+            # Arrow's writer emits stray bytes for an empty chunk.
+            table = pa.table(columns, names=list(frame.columns)).combine_chunks()
+            csv.write_csv(table, file, options)
 
 
 def _as_cells(values: pd.Series) -> pa.Array:
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        values = values.astype(object)
     if values.dtype.kind in "iuf":
-        return pa.array(values)
+        numbers = values.to_numpy(float, na_value=0)
+        # Ids kept as floats would otherwise be written with an exponent.
+        whole = (
+            values.dtype.kind == "f"
+            and ((numbers == numbers.round()) & (abs(numbers) < 2**53)).all()
+        )
+        return pa.array(values).cast(pa.int64()) if whole else pa.array(values)
+    if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.kind in "OSV":
+        values = pd.Series([_as_json(cell) for cell in pa.array(values).to_pylist()], dtype=object)
     texts = pa.array(values.astype("string[pyarrow]")).cast(pa.string())
     if (risky := _matches(texts, r"^[\s\p{Z}]*[-=+@]|^[\t\r]")).any():
         risky &= ~_matches(texts, _PLAIN_NUMBER)  # Spares most numbers the slower, full reading.
@@ -75,6 +88,13 @@ def _as_cells(values: pd.Series) -> pa.Array:
     escaped = texts.to_numpy(zero_copy_only=False)
     escaped[risky] = [_escaped(text) for text in escaped[risky]]
     return pa.array(escaped, pa.string())
+
+
+def _as_json(cell: Any) -> Any:
+    """Lists and records in full, and bytes in hexadecimal."""
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, default=str, ensure_ascii=False)
+    return cell.hex() if isinstance(cell, bytes) else cell
 
 
 def _matches(texts: pa.Array, pattern: str) -> Any:
