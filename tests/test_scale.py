@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -136,6 +137,19 @@ def test_a_time_limit_shortens_the_schedule(monkeypatch):
     assert (model.predict(x).mean - x[:, 0]).abs().max() < 0.01
 
 
+def test_a_slow_check_does_not_cancel_the_others_while_time_remains(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("dubio.training.run.time", clock)
+
+    def score(model):
+        clock.now = 4
+        return 0.0
+
+    x, model = torch.randn(50, 1), dubio.Model(nn.Linear(1, 1), Normal(1.0))
+    history = dubio.fit(model, x, x, steps=50, checks=5, time_limit=30, validation=score)
+    assert history.steps == [10, 20, 30, 40, 50]
+
+
 def test_onnx_serves_a_mixed_table(command, house_model):
     house_model.save("model")
     command("export", "model", "-o", "model.onnx", "--level", 0.8)
@@ -160,21 +174,22 @@ def test_onnx_serves_a_mixed_table(command, house_model):
         assert found == pytest.approx(wanted, rel=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["counts", "classes"])
+@pytest.mark.parametrize("kind", ["counts", "two targets", "classes"])
 def test_onnx_serves_a_matrix(kind, tmp_path):
     rng = np.random.default_rng(0)
     X = np.c_[rng.normal(size=300) + 1e6, rng.lognormal(0, 2, 300)]
     y = rng.poisson(np.exp(1.5 * (X[:, 0] - 1e6)))
+    y = np.c_[y, np.log(X[:, 1]) + rng.normal(size=300)] if kind == "two targets" else y
     model = (
-        dubio.Regressor().fit(X, y)
-        if kind == "counts"
-        else dubio.Classifier().fit(X, y.clip(max=2))
+        dubio.Classifier().fit(X, y.clip(max=2))
+        if kind == "classes"
+        else dubio.Regressor().fit(X, y)
     )
     dubio.export_onnx(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for rows in (X[:1] + 0.1, X + 0.1):
         belief = model.predict_dist(rows)
-        if kind == "counts":
+        if kind != "classes":
             expected = (
                 belief.mean,
                 belief.aleatoric_std,

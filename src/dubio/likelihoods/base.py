@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from dubio.checks import match_targets
 from dubio.predictive import Predictive, RegressionPredictive
-from dubio.predictive.base import widened
+from dubio.predictive.base import widened, without_lone_axis
 from dubio.predictive.latent import Latent, even_noise
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.target_map import TargetMap
@@ -120,7 +120,7 @@ class RegressionLikelihood(Likelihood):
                 f"but the network gives {output.shape[axis]}"
             )
         parts = output.unflatten(axis, (per_target, output.shape[axis] // per_target))
-        return parts.movedim(axis, 1).squeeze(-1).contiguous()
+        return without_lone_axis(parts.movedim(axis, 1)).contiguous()
 
 
 def output_axis(output: Tensor) -> int:

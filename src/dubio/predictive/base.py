@@ -112,6 +112,11 @@ def frame_of(columns: dict[str, Any]) -> Any:
     )
 
 
+def without_lone_axis(values: Tensor) -> Tensor:
+    """`squeeze(-1)`, which in an exported graph would fail on a longer axis."""
+    return values[..., 0] if values.shape[-1] == 1 else values
+
+
 def widened(values: Tensor) -> Tensor:
     """In float64, which Apple's GPUs lack."""
     return (values.cpu() if values.is_mps else values).double()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dubio.likelihoods import RegressionLikelihood
 from dubio.predictive import Predictive, RegressionPredictive
+from dubio.predictive.base import without_lone_axis
 from dubio.storage import storable
 from dubio.tabular.network import FrozenNetwork
 from dubio.tabular.problem import Problem
@@ -49,7 +50,8 @@ class Edges:
         if not torch.compiler.is_exporting() and not (beyond > 0).any():
             return predictive
         assert isinstance(predictive, RegressionPredictive)
-        return predictive.with_doubt((beyond.where(beyond > 0, 0).square() @ self.doubt).squeeze(1))
+        variance = beyond.where(beyond > 0, 0).square() @ self.doubt
+        return predictive.with_doubt(without_lone_axis(variance))
 
 
 def _slopes(likelihood: RegressionLikelihood, network: FrozenNetwork, x: Tensor) -> Tensor:

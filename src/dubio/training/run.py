@@ -65,7 +65,7 @@ class Run:
         self.initial = self.best = self.sound = _snapshot(model)
         self.failed_at: int | None = None
         self.start_loss, self.members = self._starting_loss()
-        self.began, self.check_seconds = time.monotonic(), 0.0
+        self.began = self.rest_until = time.monotonic()
 
     def train(
         self,
@@ -78,13 +78,13 @@ class Run:
             while len(self.history.steps) < plan.checks and self.waited < plan.patience:
                 start = step = self.history.steps[-1] if self.history.steps else 0
                 goal, losses = self._next_check(start), list[Tensor]()
-                while not losses or self._done(step + 1) <= goal + 1e-12:
+                while not losses or self._done(step + 1) <= goal + 1e-12 or not self._rested(step):
                     losses.append(self._step(step := step + 1))
                     advance(self._done(step))
                 paused = time.monotonic()
                 self._check(start, step, torch.stack(losses), score)
                 after_check()
-                self.check_seconds = time.monotonic() - paused
+                self.rest_until = paused + _WORK_PER_CHECK * (time.monotonic() - paused)
                 if (goal >= 1 or self._done(0) >= 1) and self.history.steps[-1:] == [step]:
                     break
         finally:
@@ -97,13 +97,15 @@ class Run:
         return self.history
 
     def _next_check(self, step: int) -> float:
-        """Against the clock, checks are spaced out so that they leave most of the time to steps."""
-        goal = (len(self.history.steps) + 1) / self.plan.checks
+        """The share of the schedule at which it is due."""
         if self.plan.time_limit is None:
-            return goal
-        cost = self.check_seconds / self.plan.time_limit
-        goal = max(goal, self._done(step) + max(_WORK_PER_CHECK * cost, 1 / self.plan.checks))
-        return min(goal, 1)
+            return (len(self.history.steps) + 1) / self.plan.checks
+        return min(self._done(step) + 1 / self.plan.checks, 1)
+
+    def _rested(self, step: int) -> bool:
+        """Once the clock is ahead of the steps, checks wait and leave most of the time to them."""
+        on_schedule = self._done(0) <= (step + 1) / self.plan.steps
+        return on_schedule or time.monotonic() >= self.rest_until or self._done(step + 1) > 1
 
     def _done(self, step: int) -> float:
         """The share of the schedule that has passed, in steps or on the clock."""
