@@ -18,6 +18,7 @@ from torch import nn
 import dubio
 from dubio import likelihoods, metrics
 from dubio.tabular.methods import METHODS
+from dubio.tabular.writing import write_batches
 
 MANY, ROWS = 100_000, 3000
 SHAPES = {
@@ -40,7 +41,7 @@ def table(shape, rows=ROWS):
 
 
 @cache
-def fitted(shape, rows=ROWS, method="ensemble", time_limit=None):
+def fitted(shape, rows, method="ensemble", time_limit=None):
     """The model, its seconds, and its CRPS or log loss."""
     split, classifies = table(shape, rows), SHAPES[shape][1]
     kind = dubio.Classifier if classifies else dubio.Regressor
@@ -50,7 +51,7 @@ def fitted(shape, rows=ROWS, method="ensemble", time_limit=None):
 
 
 @cache
-def boosted(shape, rows=ROWS):
+def boosted(shape, rows):
     split, classifies = table(shape, rows), SHAPES[shape][1]
     fit = peers.catboost_classifier if classifies else peers.catboost_regressor
     (model, seconds), (X, y) = timed(fit, split.X, split.y), scored_rows(split, classifies)
@@ -93,7 +94,7 @@ def fitting(options):
 
 def estimators(options):
     for shape in chosen(SHAPES, options):
-        model, peer, X = fitted(shape)[0], boosted(shape)[0], table(shape).X_test
+        model, peer, X = fitted(shape, ROWS)[0], boosted(shape, ROWS)[0], table(shape).X_test
         core, encoded = model.fitted_.core, model.fitted_.encoder.encode(model.read_cells(X))
         with tempfile.TemporaryDirectory() as folder:
             dubio.export_onnx(model, Path(folder, "model.onnx"))
@@ -120,11 +121,11 @@ def estimators(options):
 
 
 def methods(options):
-    """Predictions are of one row and of 10,000."""
+    """Fits are on 500 rows, or 3,000 for 100 classes. Predictions are of one and of 4,000."""
     for shape in chosen(SHAPES, options):
-        X, classifies, rows = table(shape).X_test[: MANY // 10], SHAPES[shape][1], {}
+        X, classifies, rows = table(shape).X_test[:4000], SHAPES[shape][1], {}
         for method in METHODS:
-            model, seconds, score = fitted(shape, method=method)
+            model, seconds, score = fitted(shape, ROWS if classifies > 2 else 500, method)
             ask = model.predict_set if classifies else model.predict_interval
             times = one_and_many({"": ask}, X)[""]
             rows[shape, method] = {"score": score, "fit s": seconds} | times
@@ -138,19 +139,19 @@ def commands(options):
         split, kind = table(shape), "Probability" if SHAPES[shape][1] else "RMSEWithUncertainty"
         with tempfile.TemporaryDirectory() as name:
             model, peer, data, out = (Path(name, part) for part in ("m", "p", "in.csv", "out.csv"))
-            boosted(shape)[0].save_model(peer)
-            split.X.assign(y=split.y).to_csv(data, index=False)
+            boosted(shape, ROWS)[0].save_model(peer)
+            write_batches(data, [split.X.assign(y=split.y)])
             task = "classification" if SHAPES[shape][1] else "regression"
             row = rows[shape] = {
                 "fit": command("fit", data, "-t", "y", "--task", task, "-o", model)["s"]
             }
             for size in (1, MANY):
-                split.X_test[:size].to_csv(data, index=False)
+                write_batches(data, [split.X_test[:size]])
                 script = [sys.executable, "-c", CATBOOST_COMMAND, peer, data, out, kind]
                 row[f"predict {size}"] = command("predict", model, data, "-o", out)["s"]
                 row[f"catboost {size}"] = timed(subprocess.run, script, check=True)[1]
             known = np.isin(split.y_test, split.y) | (not SHAPES[shape][1])
-            split.X_test.assign(y=split.y_test)[known].to_csv(data, index=False)
+            write_batches(data, [split.X_test.assign(y=split.y_test)[known]])
             row["evaluate"] = command("evaluate", model, data)["s"]
     report(rows)
 
