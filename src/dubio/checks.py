@@ -47,6 +47,8 @@ def check_device(device: Any) -> torch.device:
 
 
 def check_finite(name: str, values: Tensor) -> None:
+    if values.sum().isfinite():  # Far quicker than looking at each value.
+        return
     bad = ~torch.atleast_1d(values).isfinite()
     if bad.any():
         row = int(bad.nonzero()[0, 0])

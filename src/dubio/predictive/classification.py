@@ -1,7 +1,6 @@
 """The predictive distribution over classes. Uncertainty is measured in nats."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -28,20 +27,13 @@ class ClassPredictive(Predictive):
     classes: NDArray[Any] | None = None
     class_axis: int = -1
 
-    def _by_rows(self, compute: Callable[[Tensor], Tensor]) -> Tensor:
-        """`compute` takes a few rows' log probabilities, `[K, S, N, ...]`, and puts rows first."""
+    @cached_property
+    def _summary(self) -> tuple[Tensor, Tensor]:
+        """The opinions' mean probabilities and mean entropy, from a few rows at a time."""
         size = max(CHUNK // max(self.logits[:, :1].numel(), 1), 1)
         parts = (self.logits,) if torch.compiler.is_exporting() else self.logits.split(size, 1)
-        # With classes in front, a sum over a few of them is as quick as one over many.
-        return torch.cat([compute(widened(p.movedim(-1, 0)).log_softmax(0)) for p in parts])
-
-    @cached_property
-    def _probs(self) -> Tensor:
-        return self._by_rows(lambda logs: logs.exp().mean(1).movedim(0, -1))
-
-    @cached_property
-    def _aleatoric(self) -> Tensor:
-        return self._by_rows(lambda logs: -(logs.exp() * logs.clamp(min=-1e4)).sum(0).mean(0))
+        probs, entropies = zip(*map(_probs_and_entropy, parts), strict=True)
+        return torch.cat(probs), torch.cat(entropies)
 
     @property
     def members(self) -> Values:
@@ -51,18 +43,19 @@ class ClassPredictive(Predictive):
     @property
     def probs(self) -> Values:
         """The probability of each class, `[N, K]`."""
-        return self._export(self._probs.movedim(-1, self.class_axis))
+        return self._export(self._summary[0].movedim(-1, self.class_axis))
 
     @property
     def aleatoric(self) -> Values:
         """The opinions' mean entropy."""
-        return self._export(self._aleatoric)
+        return self._export(self._summary[1])
 
     @property
     def epistemic(self) -> Values:
         """The mutual information between the class and the choice of opinion."""
-        total = -(self._probs * self._probs.clamp(min=1e-37).log()).sum(-1)
-        return self._export((total - self._aleatoric).clamp(min=0))
+        probs, aleatoric = self._summary
+        total = -(probs * probs.clamp(min=1e-37).log()).sum(-1)
+        return self._export((total - aleatoric).clamp(min=0))
 
     def log_prob(self, y: Any) -> Values:
         positions = self.positions(y).expand(self.logits.shape[:-1])
@@ -71,7 +64,7 @@ class ClassPredictive(Predictive):
         return self._export(joint.logsumexp(0) - math.log(len(joint)))
 
     def sample(self, n: int, *, seed: int | None = None) -> Values:
-        probs = self._probs
+        probs = self._summary[0]
         drawn = pick(probs, n, new_generator(seed, probs.device)).movedim(-1, 0)
         return self._export(drawn) if self.classes is None else self.classes[drawn.cpu().numpy()]
 
@@ -118,3 +111,15 @@ def check_positions(y: Tensor, n_classes: int) -> None:
         raise ValueError(
             f"y must hold class positions from 0 to {n_classes - 1}; got {y[bad][0].item()}"
         )
+
+
+def _probs_and_entropy(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Both from one exponential, which is most of the cost."""
+    values = widened(logits).movedim(-1, 0)
+    # Sums over a short last axis are slow, so a few classes are moved to the front in memory too.
+    values = values.contiguous() if len(values) < 32 else values
+    shifted = (values - values.amax(0)).clamp(min=-1e4)
+    odds = shifted.exp()
+    total = odds.sum(0)
+    entropy = total.log() - (odds * shifted).sum(0) / total
+    return (odds / total).mean(1).movedim(0, -1), entropy.mean(0)

@@ -104,7 +104,8 @@ class TableNetwork(Stacked):
         parts = [plain, x[..., end:], waves]
         if layout.code_sizes:
             parts.append(self._look_up(x[..., layout.n_plain : end].long()))
-        return torch.cat([part.expand(len(waves), -1, -1) for part in parts], -1)
+        parts = [part.expand(len(waves), -1, -1) for part in parts if part.shape[-1]]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def _look_up(self, codes: Tensor) -> Tensor:
         members = len(self.levels)
