@@ -14,7 +14,7 @@ from dubio.linalg import cholesky, eye_like, log_diagonal, solve_lower
 from dubio.neighbours import nearest
 
 JITTER = 1e-7
-_SEARCH_ROWS, _SEARCH_POINTS = 2500, 256
+_SEARCH_ROWS, _SEARCH_POINTS = 4000, 400
 _CLUSTERED_ROWS = 20_000
 _CHUNK = 2048
 
