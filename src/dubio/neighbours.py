@@ -27,7 +27,9 @@ def nearest(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
     table[: len(points), -1] = points.square().sum(1)
     table[len(points) :, -1] = 1e30
     offsets = torch.arange(depth, device=points.device)[:, None] * width
-    size = max(_CELLS_PER_PASS // len(table), 32) * (64 if points.is_cuda else 1)
+    # For wide rows, the candidates' coordinates outweigh the table of distances.
+    per_query = max(len(table), 3 * wanted * points.shape[1])
+    size = max(_CELLS_PER_PASS // per_query, 32) * (64 if points.is_cuda else 1)
     squares, positions = [], []
     for chunk in queries.split(size):
         gaps = torch.nn.functional.pad(chunk.float(), (0, 1), value=1) @ table.T
