@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import saved_models
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -38,6 +39,15 @@ def test_every_format_still_opens(path):
     for name, values in expected.items():
         exact = isinstance(values[0], str)
         assert answers[name].tolist() == (values if exact else pytest.approx(values, 1e-5, 1e-9))
+
+
+@pytest.mark.parametrize("name", saved_models.NAMES)
+def test_a_saved_model_gives_the_same_answers(name):
+    path = SAVED / "1" / f"{name}.dubio"
+    found = saved_models.answers(saved_models.load(path), path)
+    for key, values in json.loads(path.with_suffix(".json").read_text()).items():
+        exact = isinstance(values[0], str)
+        assert found[key] == (values if exact else pytest.approx(values, 1e-5, 1e-6)), key
 
 
 def test_each_format_has_saved_models():
