@@ -17,8 +17,8 @@ from torch import nn
 
 import dubio
 from dubio import likelihoods, metrics
+from dubio.files.writing import write_batches
 from dubio.tabular.methods import METHODS
-from dubio.tabular.writing import write_batches
 
 MANY, ROWS = 100_000, 3000
 SHAPES = {

@@ -1,11 +1,11 @@
-import numpy as np
-import pandas as pd
 import pytest
 import torch
+from helpers import convolutional, houses, stripes
 from hypothesis import settings
 
 import dubio
 from dubio.cli import main
+from dubio.likelihoods import Categorical
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -14,23 +14,6 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def houses(n, seed=0):
-    """A mixed table whose noise grows with area."""
-    rng = np.random.default_rng(seed)
-    table = pd.DataFrame(
-        {
-            "id": np.arange(n) + 1000 * seed,
-            "area": rng.uniform(30, 200, n).round(1),
-            "town": rng.choice(["Ash", "Birch", "Cedar"], n),
-            "garden": rng.random(n) < 0.5,
-            "sold": pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(0, 600, n), "D"),
-        }
-    )
-    premium = table.town.map({"Ash": 0, "Birch": 40, "Cedar": 90}).astype(float) + 25 * table.garden
-    price = 2 * table.area + premium + 0.1 * table.area * rng.normal(size=n)
-    return table, price.round(2).rename("price")
 
 
 @pytest.fixture(scope="session")
@@ -59,3 +42,11 @@ def command(monkeypatch, capsys, tmp_path):
         return err if fails else out
 
     return run
+
+
+@pytest.fixture(scope="module")
+def trained():
+    torch.manual_seed(0)
+    model = dubio.Model(convolutional(), Categorical())
+    dubio.fit(model, *stripes(300), steps=60)
+    return model.network

@@ -1,4 +1,4 @@
-"""Fits that `test_scale.py` runs in one process and under torchrun."""
+"""Fits that `test_distributed.py` runs in one process and under torchrun."""
 
 import sys
 

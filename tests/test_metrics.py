@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scoringrules
 import torch
-from conftest import houses
+from helpers import houses
 from scipy import stats
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubio import batches
-from dubio.checks import as_tensor
+from dubio._base import batches
+from dubio._base.checks import as_tensor
+from dubio._base.randomness import private_randomness
 from dubio.likelihoods import Categorical
 from dubio.model import Model
 from dubio.nn.modes import in_mode
 from dubio.predictive.latent import Latent
-from dubio.randomness import private_randomness
 
 __all__ = ["fgsm", "pgd"]
 

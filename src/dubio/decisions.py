@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dubio.checks import as_matrix, as_tensor, check_finite, check_level
+from dubio._base.checks import as_matrix, as_tensor, check_finite, check_level
 
 __all__ = ["abstention_threshold", "label_next", "risk_coverage"]
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubio.checks import as_matrix
-from dubio.linalg import gaussian_draws
-from dubio.randomness import private_randomness
+from dubio._base.checks import as_matrix
+from dubio._base.linalg import gaussian_draws
+from dubio._base.randomness import private_randomness
 
 __all__ = ["RBF", "Kernel", "Linear", "Matern", "Periodic", "RationalQuadratic", "Stationary"]
 

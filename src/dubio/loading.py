@@ -6,21 +6,21 @@ from typing import Any
 from torch import nn
 
 from dubio import likelihoods, storage
-from dubio.evaluation import detectors
-from dubio.evaluation.mahalanobis import Mahalanobis
+from dubio._base.randomness import private_randomness
+from dubio.detectors import base as detectors
+from dubio.detectors.mahalanobis import Mahalanobis
 from dubio.inference.gp import GaussianProcess
 from dubio.inference.laplace import Linearised
 from dubio.inference.mcmc import Sampled
 from dubio.likelihoods import Likelihood
-from dubio.model import Model, SavedModel
+from dubio.model.model import Model, SavedModel
 from dubio.nn.dropout import WithDropout
 from dubio.nn.stacked import Fused, Members
 from dubio.nn.state import adopt
-from dubio.randomness import private_randomness
-from dubio.tabular.base import SavedEstimator
-from dubio.tabular.classifier import Classifier
-from dubio.tabular.plausibility import PlausibilityClassifier
-from dubio.tabular.regressor import Regressor
+from dubio.tabular.estimators.base import SavedEstimator
+from dubio.tabular.estimators.classifier import Classifier
+from dubio.tabular.estimators.plausibility import PlausibilityClassifier
+from dubio.tabular.estimators.regressor import Regressor
 
 _ESTIMATORS: dict[str, Any] = {
     kind.__name__: kind for kind in (Classifier, PlausibilityClassifier, Regressor)

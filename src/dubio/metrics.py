@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dubio.checks import as_tensor, check_choice, check_level, match_targets
+from dubio._base.checks import as_tensor, check_choice, check_level, match_targets
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 
 __all__ = [

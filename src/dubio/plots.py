@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from dubio import decisions, metrics
-from dubio.checks import as_tensor
+from dubio._base.checks import as_tensor
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.training import History
 

@@ -88,7 +88,7 @@ def fit(
     """Train a model on a table, and print its held-out quality."""
     from dubio.cli import fitting, paths
     from dubio.cli.study import Study
-    from dubio.tabular.cells import Dialect
+    from dubio.files.cells import Dialect
 
     paths.check_output(output, data)
     dialect = Dialect(decimal, day_first, missing or [])
@@ -166,7 +166,7 @@ def compare(
     """Score the methods on the same folds of a table."""
     from dubio.cli import comparing
     from dubio.cli.study import Study
-    from dubio.tabular.cells import Dialect
+    from dubio.files.cells import Dialect
 
     dialect = Dialect(decimal, day_first, missing or [])
     study = Study.read(data, target, task, dialect, drop, categorical, group, time)
@@ -182,7 +182,7 @@ def export(
 ) -> None:
     """Write a model as an ONNX graph, to serve without Python."""
     from dubio.cli import paths
-    from dubio.export import export_onnx
+    from dubio.export.onnx_file import export_onnx
 
     paths.check_output(output, model)
     export_onnx(paths.open_model(model), output, level=level)

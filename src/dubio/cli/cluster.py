@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from dubio.tabular.reading import PARQUET, parquet_pieces, read_piece
+from dubio.files.reading import PARQUET, parquet_pieces, read_piece
 
 _TASKS_PER_THREAD = 2
 

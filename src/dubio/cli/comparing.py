@@ -10,12 +10,12 @@ import pandas as pd
 from joblib import Parallel, delayed, parallel_config
 from sklearn.model_selection import GroupKFold
 
-from dubio.checks import as_tensor, check_choice, check_level
+from dubio._base.checks import as_tensor, check_choice, check_level
 from dubio.cli.cluster import connect
 from dubio.cli.display import show
 from dubio.cli.evaluating import scores_of
 from dubio.cli.study import Study
-from dubio.tabular.columns import moments
+from dubio.tabular.features.columns import moments
 from dubio.tabular.folds import Folds
 from dubio.tabular.methods import METHODS
 

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dubio.checks import readable
+from dubio._base.checks import readable
 
 
 def say(line: str = "") -> None:

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 
 from dubio import metrics
-from dubio.checks import check_level
+from dubio._base.checks import check_level
 from dubio.cli.display import show
 from dubio.cli.predicting import inputs_of
+from dubio.files import cells
+from dubio.files.frames import spelled_as
+from dubio.files.reading import read_batches
 from dubio.storage import replacing
-from dubio.tabular import cells
-from dubio.tabular.frames import spelled_as
-from dubio.tabular.reading import read_batches
 
 _ROWS_AT_ONCE = 8192
 _REPORT_ROWS = 20_000
@@ -54,7 +54,7 @@ def score_file(
         means["rmse"] **= 0.5
     means["calibration_error"] = float(abs(gaps / used).sum())
     if report is not None:
-        from dubio.report.page import render
+        from dubio.evaluation.page import render
 
         with replacing(report) as draft:
             draft.write_text(render(model, sample.rows, sample.y, level, means, data.name), "utf-8")

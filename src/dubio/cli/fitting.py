@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from dubio.checks import listed
+from dubio._base.checks import listed
 from dubio.cli.display import say, show
 from dubio.cli.study import Study
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from dubio.checks import check_level, listed
+from dubio._base.checks import check_level, listed
 from dubio.cli.cluster import scored_pieces
-from dubio.tabular.cells import Dialect
-from dubio.tabular.reading import read_batches
-from dubio.tabular.writing import write_batches
+from dubio.files.cells import Dialect
+from dubio.files.reading import read_batches
+from dubio.files.writing import write_batches
 
 
 def predict_file(

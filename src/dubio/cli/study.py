@@ -7,12 +7,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from dubio.tabular import cells
-from dubio.tabular.classifier import Classifier
-from dubio.tabular.frames import spelled_as
-from dubio.tabular.plausibility import PlausibilityClassifier
-from dubio.tabular.reading import read_cells, settled_dialect
-from dubio.tabular.regressor import Regressor
+from dubio.files import cells
+from dubio.files.frames import spelled_as
+from dubio.files.reading import read_cells, settled_dialect
+from dubio.tabular.estimators.classifier import Classifier
+from dubio.tabular.estimators.plausibility import PlausibilityClassifier
+from dubio.tabular.estimators.regressor import Regressor
 
 _MAX_CODES = 10
 

@@ -1,1 +1,1 @@
-"""Judging rows and models: is this row strange, and can this model be trusted?"""
+"""Judging a model on rows whose outcomes are known: scores, verdicts and the report."""

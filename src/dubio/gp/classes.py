@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from dubio._base.linalg import cholesky, eye_like, log_diagonal, solve_lower
 from dubio.gp.posterior import site_factor
-from dubio.linalg import cholesky, eye_like, log_diagonal, solve_lower
 
 _MAX_SWEEPS = 100
 _DAMPING = 0.75

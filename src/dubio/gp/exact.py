@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from dubio._base.linalg import cholesky, log_diagonal
 from dubio.gp.posterior import Posterior
 from dubio.gp.prior import Prior
-from dubio.linalg import cholesky, log_diagonal
 
 
 def condition(prior: Prior, x: Tensor, y: Tensor, noise_shape: Tensor) -> tuple[Posterior, float]:

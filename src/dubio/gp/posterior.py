@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from dubio.checks import as_matrix
+from dubio._base.checks import as_matrix
+from dubio._base.linalg import cholesky, eye_like, gaussian_draws, solve_lower
 from dubio.gp.prior import Prior
-from dubio.linalg import cholesky, eye_like, gaussian_draws, solve_lower
 from dubio.predictive.latent import Latent
 
 MAX_EXACT_ROWS = 10_000

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubio.checks import check_choice
+from dubio._base.checks import check_choice
 from dubio.kernels import Kernel, Matern
 
 _CELLS_PER_BLOCK = 1 << 17

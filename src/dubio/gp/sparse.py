@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dubio._base.linalg import cholesky, eye_like, log_diagonal, solve_lower
+from dubio._base.neighbours import nearest
 from dubio.gp.posterior import Posterior
 from dubio.gp.prior import Prior
 from dubio.gp.search import search, spread_of
 from dubio.kernels import Kernel
-from dubio.linalg import cholesky, eye_like, log_diagonal, solve_lower
-from dubio.neighbours import nearest
 
 JITTER = 1e-7
 _SEARCH_ROWS, _SEARCH_POINTS = 4000, 400

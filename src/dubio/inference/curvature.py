@@ -14,8 +14,8 @@ from torch.autograd.functional import jacobian as jacobian_of
 from torch.func import jacrev, vmap
 from torch.nn import functional
 
-from dubio import batches
-from dubio.distributed import summed
+from dubio._base import batches
+from dubio._base.distributed import summed
 from dubio.inference.features import can_vectorise, run, watching
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import Information

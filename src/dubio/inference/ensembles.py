@@ -5,11 +5,11 @@ from itertools import combinations
 
 from torch import Tensor, nn
 
+from dubio._base.randomness import private_randomness
 from dubio.likelihoods import Likelihood
 from dubio.model import Model
 from dubio.nn import stack
 from dubio.nn.dropout import WithDropout
-from dubio.randomness import private_randomness
 
 
 def ensemble(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubio import batches
+from dubio._base import batches
 from dubio.nn.modes import hooked, in_mode
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubio.checks import check_choice, check_level, listed
+from dubio._base.checks import check_choice, check_level, listed
 from dubio.inference import curvature
 from dubio.inference.curvature import Block
 from dubio.inference.noise import with_fitted_scale

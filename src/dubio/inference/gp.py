@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from dubio import likelihoods
-from dubio.checks import as_matrix, as_tensor, check_choice, check_finite, match_targets
+from dubio._base.checks import as_matrix, as_tensor, check_choice, check_finite, match_targets
+from dubio._base.randomness import private_randomness
 from dubio.gp import classes, exact, sparse
 from dubio.gp.posterior import Posterior, check_exact_size
 from dubio.gp.prior import Prior
@@ -18,7 +19,6 @@ from dubio.model import Model
 from dubio.nn.wrapper import Wrapper
 from dubio.predictive.classification import check_positions
 from dubio.predictive.latent import Latent
-from dubio.randomness import private_randomness
 
 _NOISE_ROUNDS = 3
 _CLASS_VARIANCE = 4.0

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubio import batches
-from dubio.checks import check_choice, check_finite, match_targets
-from dubio.distributed import summed
+from dubio._base import batches
+from dubio._base.checks import check_choice, check_finite, match_targets
+from dubio._base.distributed import summed
+from dubio._base.linalg import cholesky
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, LastLayerSums
 from dubio.inference.features import features_and_output, last_linear, run, watching
 from dubio.inference.noise import with_fitted_scale
 from dubio.likelihoods import Categorical, Likelihood, Normal
-from dubio.linalg import cholesky
 from dubio.model import Model
 from dubio.nn.wrapper import Wrapper
 from dubio.predictive.latent import Latent

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
-from dubio import batches
-from dubio.checks import as_tensor, check_choice
+from dubio._base import batches
+from dubio._base.checks import as_tensor, check_choice
+from dubio._base.randomness import private_randomness
 from dubio.inference import curvature, samplers
 from dubio.inference.features import can_vectorise
 from dubio.likelihoods.base import raw_scale
@@ -20,7 +21,6 @@ from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import Model
 from dubio.nn import Stacked
 from dubio.nn.wrapper import Wrapper
-from dubio.randomness import private_randomness
 
 _HMC_WORK = 20_000_000
 _BATCH, _THIN, _MAX_LEAPS = 256, 10, 32

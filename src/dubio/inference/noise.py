@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dubio import batches, distributed
-from dubio.checks import match_targets
+from dubio._base import batches, distributed
+from dubio._base.checks import match_targets
 from dubio.inference.features import run
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.foreign import FromLayer

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from dubio.linalg import eye_like
+from dubio._base.linalg import eye_like
 from dubio.predictive import ClassPredictive
 
 # Keeps the best hypothesis finite where the classes can be separated, and is otherwise unseen.

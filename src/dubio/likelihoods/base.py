@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dubio.checks import match_targets
+from dubio._base.checks import match_targets
 from dubio.predictive import Predictive, RegressionPredictive
 from dubio.predictive.base import widened, without_lone_axis
 from dubio.predictive.latent import Latent, even_noise

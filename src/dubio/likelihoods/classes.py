@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dubio.checks import check_choice, match_targets
+from dubio._base.checks import check_choice, match_targets
 from dubio.gp.classes import log_link
 from dubio.likelihoods.base import Information, Likelihood, output_axis, per_row, positive
 from dubio.predictive import ClassPredictive

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
-from dubio.checks import match_targets
+from dubio._base.checks import match_targets
 from dubio.likelihoods.base import Likelihood, per_row
 from dubio.nn import DistributionLambda
 from dubio.predictive import ClassPredictive, Predictive

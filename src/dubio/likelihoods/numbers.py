@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from dubio.checks import check_choice
+from dubio._base.checks import check_choice
 from dubio.likelihoods.base import (
     MIN_STD,
     Information,

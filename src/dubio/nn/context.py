@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dubio import distributed
+from dubio._base import distributed
 
 _SCRAMBLE = 0x5851F42D4C957F2D
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from dubio import batches
+from dubio._base import batches
 from dubio.nn import context
 from dubio.nn.modes import in_mode
 from dubio.nn.wrapper import Wrapper

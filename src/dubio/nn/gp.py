@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from dubio._base.linalg import gaussian_draws, solve_lower
 from dubio.gp import sparse
 from dubio.gp.prior import Prior
 from dubio.gp.search import spread_of
 from dubio.kernels import RBF, Kernel
-from dubio.linalg import gaussian_draws, solve_lower
 from dubio.predictive.latent import Latent
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from dubio import batches
+from dubio._base import batches
 from dubio.nn.modes import in_mode
 from dubio.nn.wrapper import Wrapper
 from dubio.predictive.latent import Latent

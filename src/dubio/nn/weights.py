@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
 
-from dubio.checks import check_choice
+from dubio._base.checks import check_choice
 from dubio.nn.context import row_noise
 from dubio.nn.distributions import divergence
 

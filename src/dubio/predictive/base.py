@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dubio.checks import as_tensor
+from dubio._base.checks import as_tensor
 
 # A tensor on the PyTorch side, an array from the estimators.
 Values = Any

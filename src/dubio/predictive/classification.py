@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dubio.checks import as_tensor, listed, match_targets
+from dubio._base.checks import as_tensor, listed, match_targets
+from dubio._base.randomness import new_generator
 from dubio.predictive.base import CHUNK, Predictive, Values, frame_of, pick, widened
-from dubio.randomness import new_generator
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, constraints
 
+from dubio._base.randomness import private_randomness
 from dubio.predictive import families
 from dubio.predictive.base import Values
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.regression import RegressionPredictive
 from dubio.predictive.target_map import TargetMap
-from dubio.randomness import private_randomness
 
 _DRAWS = 4000
 _HALVINGS = 64

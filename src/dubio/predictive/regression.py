@@ -9,12 +9,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dubio.checks import as_tensor, check_level, match_targets
+from dubio._base.checks import as_tensor, check_level, match_targets
+from dubio._base.randomness import new_generator
 from dubio.predictive.base import CHUNK, Predictive, Values, frame_of
 from dubio.predictive.families import Symmetric
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.target_map import TargetMap
-from dubio.randomness import new_generator
 
 
 @dataclass(frozen=True, eq=False, repr=False)

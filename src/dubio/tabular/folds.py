@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from dubio.checks import as_tensor
+from dubio._base.checks import as_tensor
 
 MIN_ROWS = 5
 _LARGE = 5000

@@ -13,7 +13,7 @@ from dubio.likelihoods import Likelihood, RegressionLikelihood
 from dubio.predictive import Predictive
 from dubio.predictive.mixture import Mixture
 from dubio.storage import storable
-from dubio.tabular.encoder import Layout
+from dubio.tabular.features.encoder import Layout
 from dubio.tabular.folds import Folds
 
 _COMPONENTS = 3

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
 
-from dubio import batches, distributed
-from dubio.batches import Inputs
-from dubio.checks import as_tensor
+from dubio._base import batches, distributed
+from dubio._base.batches import Inputs
+from dubio._base.checks import as_tensor
 from dubio.model import Model
 from dubio.predictive.latent import Latent
 

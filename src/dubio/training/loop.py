@@ -12,12 +12,13 @@ from rich.console import Console
 from rich.progress import Progress
 from torch.optim import Optimizer
 
-from dubio import distributed, storage
-from dubio.batches import Inputs
-from dubio.checks import check_device
+from dubio import storage
+from dubio._base import distributed
+from dubio._base.batches import Inputs
+from dubio._base.checks import check_device
+from dubio._base.randomness import private_randomness
 from dubio.model import Model
 from dubio.nn.modes import in_mode
-from dubio.randomness import private_randomness
 from dubio.training.data import Loaded, Rows, Stream, held_out_score
 from dubio.training.run import History, Plan, Run
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dubio import distributed, storage
+from dubio import storage
+from dubio._base import distributed
 from dubio.model import Model
 from dubio.nn import context
 from dubio.nn.modes import in_mode

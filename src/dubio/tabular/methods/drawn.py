@@ -1,8 +1,8 @@
 """Monte Carlo dropout and variational weights. Each fold's network draws many times."""
 
-from dubio.tabular.crossfit import CrossFit
-from dubio.tabular.edges import Edges
 from dubio.tabular.methods.ensemble import Ensemble, best_single
+from dubio.tabular.networks.crossfit import CrossFit
+from dubio.tabular.networks.extrapolation import Edges
 from dubio.tabular.problem import Problem, Trained
 
 

@@ -16,12 +16,12 @@ from torch import Tensor
 from dubio.likelihoods import Likelihood
 from dubio.predictive import Predictive, RegressionPredictive
 from dubio.storage import storable
-from dubio.tabular.crossfit import CrossFit, Recipe, cross_fit
-from dubio.tabular.edges import Edges
-from dubio.tabular.local import Neighbourhood, Survey
-from dubio.tabular.network import FrozenNetwork
+from dubio.tabular.networks.crossfit import CrossFit, Recipe, cross_fit
+from dubio.tabular.networks.extrapolation import Edges
+from dubio.tabular.networks.neighbours import Neighbourhood, Survey
+from dubio.tabular.networks.network import FrozenNetwork
+from dubio.tabular.networks.screening import screened
 from dubio.tabular.problem import Head, Problem, Trained
-from dubio.tabular.screening import screened
 
 _EARLY_PEAK = 0.35
 _WORTH_A_LOOK = 0.2

@@ -19,7 +19,7 @@ from dubio.predictive import Predictive, RegressionPredictive, families
 from dubio.predictive.latent import Latent
 from dubio.predictive.mixture import Mixture
 from dubio.storage import storable
-from dubio.tabular.encoder import Layout
+from dubio.tabular.features.encoder import Layout
 from dubio.tabular.problem import Problem, Trained
 from dubio.training import fit
 

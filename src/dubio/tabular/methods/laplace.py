@@ -12,7 +12,7 @@ from dubio.predictive import Predictive
 from dubio.predictive.latent import Latent
 from dubio.storage import storable
 from dubio.tabular.methods.ensemble import best_single
-from dubio.tabular.network import FrozenNetwork
+from dubio.tabular.networks.network import FrozenNetwork
 from dubio.tabular.problem import Head, Problem, Trained
 
 

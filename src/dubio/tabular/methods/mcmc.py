@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.func import functional_call
 
 from dubio.inference.mcmc import Diagnostics, Flat, sample
-from dubio.tabular.crossfit import cross_fit
-from dubio.tabular.edges import Edges
 from dubio.tabular.methods.ensemble import Ensemble, flexible_recipe
-from dubio.tabular.network import FrozenNetwork
+from dubio.tabular.networks.crossfit import cross_fit
+from dubio.tabular.networks.extrapolation import Edges
+from dubio.tabular.networks.network import FrozenNetwork
 from dubio.tabular.problem import Problem, Trained
 
 _WIDTH, _DRAWS, _WARMUP, _LEAPS, _THIN = 24, 40, 40, 12, 4

@@ -1,0 +1,1 @@
+"""Tools that every other part uses. None of them knows what a model is."""

@@ -1,0 +1,113 @@
+"""Inputs as networks take them: a tensor, or a dict or tuple of tensors with the same rows."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils.data import DataLoader
+
+from dubio._base.checks import as_tensor
+
+Inputs = Any
+Batch = tuple[Inputs, Tensor]
+
+
+def each(x: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+    if isinstance(x, Mapping):
+        return {name: each(part, change) for name, part in x.items()}
+    if isinstance(x, tuple):
+        return tuple(each(part, change) for part in x)
+    return change(as_tensor(x))
+
+
+def first(x: Inputs) -> Tensor:
+    while isinstance(x, Mapping | tuple):
+        x = next(iter(x.values() if isinstance(x, Mapping) else x))
+    return x if isinstance(x, Tensor) else as_tensor(x)
+
+
+def count(x: Inputs) -> int:
+    return len(first(x))
+
+
+def take(x: Inputs, rows: slice | Tensor) -> Inputs:
+    return each(x, lambda part: part[rows])
+
+
+def anchor_of(network: nn.Module) -> Tensor:
+    """A tensor with the device and dtype that the network's inputs need."""
+    tensors = chain(network.parameters(), network.buffers())
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+
+
+def moved(x: Inputs, like: Tensor) -> Inputs:
+    """On the device of `like` and, unless they are whole numbers such as tokens, in its dtype."""
+    return each(x, lambda part: part.to(like if part.is_floating_point() else like.device))
+
+
+def call(network: Callable[..., Any], x: Inputs) -> Any:
+    return output_of(network(**x) if _takes_keywords(network, x) else network(x))
+
+
+def call_with(network: nn.Module, weights: dict[str, Tensor], x: Inputs) -> Any:
+    """`call`, with these weights in place of the network's own."""
+    arguments = ((), dict(x)) if _takes_keywords(network, x) else ((x,), {})
+    return output_of(functional_call(network, weights, *arguments))
+
+
+def output_of(result: Any) -> Any:
+    """The logits, if they come among other things, as from Hugging Face and torchvision models."""
+    if isinstance(result, Mapping):
+        return next((result[key] for key in ("logits", "out") if key in result), None)
+    return result[0] if isinstance(result, tuple | list) else result
+
+
+def _takes_keywords(network: Any, x: Inputs) -> bool:
+    """A dict is spread over the arguments, unless the network wants it whole."""
+    if not isinstance(x, Mapping):
+        return False
+    signature = inspect.signature(getattr(network, "forward", network))
+    try:
+        signature.bind(**x)
+    except TypeError:
+        return False
+    return True
+
+
+def chunks(x: Inputs, size: int) -> Iterator[Inputs]:
+    """Consecutive rows of `x`, or the inputs of a DataLoader's batches."""
+    if isinstance(x, DataLoader):
+        return (split(batch)[0] for batch in x)
+    x = each(x, lambda part: part)
+    return (take(x, slice(start, start + size)) for start in range(0, max(count(x), 1), size))
+
+
+def pairs(loader: Iterable[Any]) -> Iterator[Batch]:
+    """A loader's batches as (x, y). A dict batch holds y under "labels" or "label"."""
+    for batch in loader:
+        x, y = split(batch)
+        if y is None:
+            raise ValueError(
+                "each batch must be a pair (x, y) or a dict with 'labels'; "
+                f"got a {type(batch).__name__} without them. For tensors, pass both x and y"
+            )
+        yield x, as_tensor(y)
+
+
+def split(batch: Any) -> tuple[Inputs, Any]:
+    """The inputs, and the targets or None."""
+    if isinstance(batch, list | tuple):
+        return batch[0], batch[1] if len(batch) > 1 else None
+    if not isinstance(batch, Mapping):
+        return batch, None
+    x = dict(batch)
+    return x, x.pop("labels" if "labels" in x else "label", None)
+
+
+def split_rows(x: Tensor, size: int) -> tuple[Tensor, ...]:
+    """Like `x.split`, but a graph that is being exported takes its rows all at once."""
+    return (x,) if torch.compiler.is_exporting() else x.split(size)

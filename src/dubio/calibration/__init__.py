@@ -1,0 +1,1 @@
+"""Repairs of a model's confidence, fitted to rows that it never trained on."""

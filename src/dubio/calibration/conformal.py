@@ -1,0 +1,161 @@
+"""Conformal intervals and sets: the model's own, widened or narrowed until held-out rows fit.
+
+A held-out row's score is the least confidence at which the model's interval or set would have
+covered it. A new row is as likely as any other to have the largest score, so the k-th smallest of n
+scores covers it with probability at least k / (n + 1).
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+from dubio._base.checks import check_choice, check_finite, check_level
+from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.predictive.families import normal_cdf
+from dubio.storage import storable
+
+Side = Literal["both", "lower", "upper"]
+
+# Scores are probits of the predictive CDF. Past this one they grow linearly with the outcome, so
+# that a badly overconfident model still gets finite scores and its intervals can be repaired.
+_REACH = 4.0
+# A bound that equals a held-out outcome has to cover it, whatever the rounding.
+_MARGIN = 1e-8
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Conformal:
+    """Held-out scores and the weights of their rows.
+
+    Scores are `[n]` for classes. For numbers they are `[n, ..., 2]`: how far down the lower bound
+    must go to cover the outcome, and how far up the upper one.
+    """
+
+    scores: Tensor
+    weights: Tensor
+    positions: Tensor | None = None
+    groups: list[Any] | None = None
+
+    @classmethod
+    def fit(
+        cls, predictive: Predictive, y: Any, weights: Tensor | None = None, by: Any = None
+    ) -> Self:
+        if len(predictive) == 0:
+            raise ValueError("calibration needs at least one row; got none")
+        positions = None
+        if isinstance(predictive, ClassPredictive):
+            positions = predictive.positions(y).cpu()
+            scores = _class_scores(predictive).cpu().gather(-1, positions[..., None])[..., 0]
+        else:
+            assert isinstance(predictive, RegressionPredictive)
+            outcomes = predictive.outcomes(y)
+            check_finite("y", outcomes)
+            low, high = predictive.target_map.to(outcomes.device).preimage(outcomes)
+            scores = torch.stack([-_probit(predictive, high), _probit(predictive, low)], -1)
+        weights = torch.ones(len(scores)) if weights is None else weights
+        return cls(
+            scores.cpu(), weights.double().cpu(), positions, None if by is None else list(by)
+        )
+
+    def interval(
+        self, predictive: Predictive, level: float, side: Side = "both", by: Any = None
+    ) -> Tensor:
+        """`[N, ..., 2]`. A one-sided interval's other end is infinite, or the target's bound."""
+        check_choice("side", side, ("both", "lower", "upper"))
+        if not isinstance(predictive, RegressionPredictive):
+            raise TypeError("this model predicts classes: use predict_set, not predict_interval")
+        needed = self._for_rows(by, level, side).to(predictive.mixture.log_weights) + _MARGIN
+        needed = needed.expand(predictive.shape)
+        endless = torch.full_like(needed, math.inf)
+        probits = torch.stack(
+            [-(endless if side == "upper" else needed), endless if side == "lower" else needed]
+        )
+        return _value_at(predictive, probits).movedim(0, -1)
+
+    def label_set(
+        self, predictive: Predictive, level: float, per_class: bool = False, by: Any = None
+    ) -> Tensor:
+        """`[N, K]` booleans. The likeliest class is always in."""
+        if not isinstance(predictive, ClassPredictive):
+            raise TypeError("this model predicts numbers: use predict_interval, not predict_set")
+        scores = _class_scores(predictive)
+        labels: Any = range(scores.shape[-1]) if per_class else [None]
+        limits = torch.stack([self._for_rows(by, level, label) for label in labels], -1)
+        return (scores <= limits.to(scores) + _MARGIN).movedim(-1, predictive.class_axis)
+
+    def _for_rows(self, by: Any, level: float, kind: str | int | None) -> Tensor:
+        check_level(level)
+        if by is None:
+            return self._threshold(level, kind, None)
+        if self.groups is None:
+            raise ValueError("coverage by group needs calibrate(X, y, by=...) first")
+        thresholds = [self._threshold(level, kind, group) for group in by]
+        return torch.stack(thresholds) if thresholds else self._threshold(level, kind, None)
+
+    @cached_property
+    def _thresholds(self) -> dict[Any, Tensor]:
+        return {}
+
+    def _threshold(self, level: float, kind: str | int | None, group: Any) -> Tensor:
+        """`kind` is a side, a class, or None for every class."""
+        if (level, kind, group) not in self._thresholds:
+            scores, weights = self.scores, self.weights
+            if isinstance(kind, str):
+                scores = (
+                    scores.amax(-1).clamp(min=0)
+                    if kind == "both"
+                    else scores[..., int(kind == "upper")]
+                )
+            elif kind is not None:
+                weights = weights * (self.positions == kind)
+            if group is not None:
+                weights = weights * torch.tensor([own == group for own in self.groups or []])
+            self._thresholds[level, kind, group] = conformal_quantile(scores, weights, level)
+        return self._thresholds[level, kind, group]
+
+
+def conformal_quantile(scores: Tensor, weights: Tensor, level: float) -> Tensor:
+    """With equal weights, the score of rank ceil((n + 1) level); infinite past n."""
+    ordered, order = scores.sort(0)
+    total = weights.sum()
+    new_row = weights.square().sum() / total if total else 1
+    # Without the allowance, 10 * 0.9 = 9.000000000000002 would ask for rank 10.
+    rank = (weights[order].cumsum(0) < level * (total + new_row) * (1 - 1e-12)).sum(0, keepdim=True)
+    return torch.cat([ordered, torch.full_like(ordered[:1], math.inf)]).gather(0, rank)[0]
+
+
+def _class_scores(predictive: ClassPredictive) -> Tensor:
+    """-log p, but zero for the likeliest class: it is in every set, so it is always covered."""
+    probs: Tensor = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
+    return (-probs.log()).scatter(-1, probs.argmax(-1, keepdim=True), 0.0)
+
+
+def _tail_slope(predictive: RegressionPredictive) -> Tensor:
+    means, variances = predictive.mixture.moments()
+    return (variances + (means - means.mean(0)).square()).mean(0).sqrt()
+
+
+def _probit(predictive: RegressionPredictive, z: Tensor) -> Tensor:
+    cdf = predictive.latent_cdf(z)
+    probit: Tensor = torch.special.ndtri(cdf)
+    for reach in z.new_tensor([-_REACH, _REACH]):
+        beyond = (cdf - normal_cdf(reach)) * reach > 0
+        rows = beyond[..., None].flatten(1).any(1)
+        far = predictive[rows]
+        extended = reach + (z[rows] - far.latent_quantiles(reach[None])[0]) / _tail_slope(far)
+        probit[rows] = extended.where(beyond[rows], probit[rows])
+    return probit
+
+
+def _value_at(predictive: RegressionPredictive, probits: Tensor) -> Tensor:
+    """The inverse of `_probit`, in the target's units, for probits `[Q, N, ...]`."""
+    inner = probits.clamp(-_REACH, _REACH)
+    z = predictive.latent_quantiles(inner)
+    if torch.compiler.is_exporting() or (probits != inner).any():
+        z = z + (probits - inner) * _tail_slope(predictive)
+    return predictive.target_map.to(z.device)(z)

@@ -1,0 +1,1 @@
+"""Scores of how strange an input is to a trained network. Higher is stranger."""

@@ -1,0 +1,138 @@
+"""The Mahalanobis distance of a network's features from the nearest class (Lee et al. 2018)."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dubio._base import batches
+from dubio._base.checks import check_finite
+from dubio._base.distributed import copy_from_first, rank, summed, world_size
+from dubio.detectors.base import Detector
+
+_LEAST_SHRINKAGE = 1e-6
+
+
+class Mahalanobis(Detector):
+    """Each class is a Gaussian with a shared covariance. Rows without labels are one class.
+
+    The score is the squared distance. Several layers' scores are each divided by their number of
+    features and the largest counts, which needs no outliers to tune on. For a convolutional
+    network the default adds the first block's output, where noise and attacks show most.
+
+    Args:
+        relative: Subtract the distance under one Gaussian of all rows (Ren et al. 2021).
+        normalise: Scale each feature vector to length one first.
+        shrinkage: The share of the mean variance blended into every direction. The default
+            depends on the rows and features (Chen et al. 2010).
+        perturbation: First move each input this far toward its nearest class.
+    """
+
+    looks_early = True
+
+    def __init__(
+        self,
+        network: nn.Module | None = None,
+        *,
+        layers: str | Sequence[str] | None = None,
+        relative: bool = False,
+        normalise: bool = False,
+        shrinkage: float | None = None,
+        perturbation: float = 0.0,
+    ) -> None:
+        if shrinkage is not None and not 0 <= shrinkage <= 1:
+            raise ValueError(f"shrinkage must lie between 0 and 1; got {shrinkage!r}")
+        options = {"relative": relative, "normalise": normalise, "shrinkage": shrinkage}
+        super().__init__(network, layers=layers, perturbation=perturbation, **options)
+
+    def _features(self, x: batches.Inputs) -> list[Tensor]:
+        features = [part.double() for part in super()._features(x)]
+        return (
+            [functional.normalize(f) for f in features] if self.options["normalise"] else features
+        )
+
+    def fit(self, data: Any, y: Any = None) -> Self:
+        moments: list[_Moments] = []
+        for features, labels in self._batches(data, y):
+            moments = moments or [_Moments(part) for part in features]
+            for own, part in zip(moments, features, strict=True):
+                own.add(part, labels)
+        if not moments:
+            raise ValueError("there are no rows to fit on")
+        self.state.pop("threshold", None)
+        self.state["gaussians"] = [own.gaussians(self.options) for own in moments]
+        return self
+
+    def _score(self, x: batches.Inputs) -> Tensor:
+        if self.options["perturbation"]:
+            if not isinstance(x, Tensor) or not x.is_floating_point():
+                raise ValueError("perturbation needs inputs that are one tensor of real numbers")
+            x = x if self.network is None else batches.moved(x, batches.anchor_of(self.network))
+            with torch.enable_grad():
+                free = x.detach().requires_grad_()
+                (slope,) = torch.autograd.grad(self._distance(free).sum(), free)
+            x = x - self.options["perturbation"] * slope.sign()
+        return self._distance(x)
+
+    def _distance(self, x: batches.Inputs) -> Tensor:
+        scores = []
+        for (own, *background), features in zip(
+            self._learned("gaussians"), self._features(x), strict=True
+        ):
+            score = _nearest(features, *own) - sum(_nearest(features, *g) for g in background)
+            scores.append(score if len(self.state["gaussians"]) == 1 else score / features.shape[1])
+        return torch.stack(scores).amax(0)
+
+
+def _nearest(features: Tensor, centre: Tensor, whitening: Tensor, means: Tensor) -> Tensor:
+    whitened, means = (features - centre.to(features)) @ whitening.to(features), means.to(features)
+    closest = (means.square().sum(1) - 2 * whitened @ means.T).argmin(1)
+    return (whitened - means[closest]).square().sum(1)
+
+
+class _Moments:
+    """Sums about the first batch's mean, so that a large offset does not cancel."""
+
+    def __init__(self, first: Tensor) -> None:
+        self.centre = first.mean(0)
+        copy_from_first([self.centre])
+        self.products = first.new_zeros(first.shape[1], first.shape[1])
+        self.sums = first.new_zeros(1, first.shape[1] + 1)
+
+    def add(self, features: Tensor, labels: Tensor) -> None:
+        if labels.min() < 0:
+            raise ValueError(f"labels must be class positions from 0; got {int(labels.min())}")
+        centred = features - self.centre
+        self.products.addmm_(centred.T, centred)
+        self._make_room(int(labels.max()) + 1)
+        self.sums.index_add_(0, labels, functional.pad(centred, (0, 1), value=1))
+
+    def _make_room(self, n_classes: int) -> None:
+        if n_classes > len(self.sums):
+            self.sums = functional.pad(self.sums, (0, 0, 0, n_classes - len(self.sums)))
+
+    def gaussians(self, options: dict[str, Any]) -> list[list[Tensor]]:
+        """The classes' Gaussian and, if relative, that of all rows: centre, whitening and means."""
+        self._make_room(int(summed((torch.arange(world_size()) == rank()) * len(self.sums)).max()))
+        products, sums = summed(self.products), summed(self.sums)
+        check_finite("the features", products)
+        groupings = [sums[sums[:, -1] > 0], sums.sum(0, keepdim=True)][: 1 + options["relative"]]
+        fitted = []
+        for totals in groupings:
+            means, n_rows = totals[:, :-1] / totals[:, -1:], float(totals[:, -1].sum())
+            values, vectors = torch.linalg.eigh((products - means.T @ totals[:, :-1]) / n_rows)
+            values, share = values.clamp(min=0), options["shrinkage"]
+            share = max(
+                _oracle_shrinkage(values, n_rows) if share is None else share, _LEAST_SHRINKAGE
+            )
+            whitening = vectors * values.lerp(values.mean(), share).clamp(min=1e-24).rsqrt()
+            fitted.append([self.centre, whitening, means @ whitening])
+        return fitted
+
+
+def _oracle_shrinkage(values: Tensor, n_rows: float) -> float:
+    squares, trace = values.square().sum(), values.sum()
+    share = (squares + trace**2) / ((n_rows + 1) * (squares - trace**2 / len(values)))
+    return float(share.nan_to_num(1).abs().clamp(max=1))

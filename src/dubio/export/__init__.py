@@ -1,0 +1,1 @@
+"""The default estimators as ONNX graphs. No other part knows about exporting."""

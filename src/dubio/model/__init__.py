@@ -1,0 +1,5 @@
+"""A network read through a likelihood."""
+
+from dubio.model.model import Model
+
+__all__ = ["Model"]

@@ -1,0 +1,280 @@
+"""A network and a likelihood: the thing that is trained, predicts, and is saved."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dubio import storage
+from dubio._base import batches
+from dubio._base.batches import Inputs
+from dubio._base.checks import as_tensor, check_finite
+from dubio._base.randomness import private_randomness
+from dubio.calibration import rescaling
+from dubio.calibration.conformal import Conformal, Side
+from dubio.likelihoods import Likelihood
+from dubio.likelihoods.base import output_axis, raw_scale
+from dubio.likelihoods.foreign import FromLayer
+from dubio.likelihoods.numbers import MeanAndScale
+from dubio.model.opinions import Opinions, Output, gather
+from dubio.nn import (
+    DistributionLambda,
+    Members,
+    Stacked,
+    VariationalGaussianProcess,
+    context,
+)
+from dubio.nn.modes import hooked, in_mode
+from dubio.nn.weights import WeightPosterior, WeightPrior
+from dubio.nn.wrapper import Wrapper
+from dubio.predictive import ClassPredictive, Predictive
+from dubio.predictive.latent import Latent
+
+
+class Model(nn.Module):
+    """Reads a network's output through a likelihood.
+
+    Args:
+        likelihood: May be left out if the network ends in a `DistributionLambda`.
+        draws: How many opinions a network with random layers gives at prediction.
+    """
+
+    def __init__(
+        self, network: nn.Module, likelihood: Likelihood | None = None, *, draws: int = 100
+    ) -> None:
+        super().__init__()
+        if isinstance(network, Model):
+            raise TypeError("a network is needed, and this is a Model: pass its .network")
+        layers = _own_layers(network)
+        ends = [layer for layer in layers if isinstance(layer, DistributionLambda)]
+        if ends and (likelihood is None or isinstance(likelihood, FromLayer)):
+            likelihood = FromLayer(ends[-1])
+        if not isinstance(likelihood, Likelihood):
+            raise TypeError(
+                "likelihood must come from dubio.likelihoods, such as Normal('predicted') or "
+                f"Categorical(), unless a DistributionLambda ends the network; got {likelihood!r}"
+            )
+        if draws < 2:
+            raise ValueError(f"draws must be at least 2; got {draws!r}")
+        self.network, self.likelihood, self.draws = network, likelihood, draws
+        self.conformal: Conformal | None = None
+        self.temperature = 1.0
+        self._terminal = _terminals(network) if isinstance(likelihood, FromLayer) else []
+        self._stacked = any(isinstance(layer, Stacked) for layer in layers)
+        self._fused = self._stacked and not any(isinstance(m, Members) for m in layers)
+        self._random = [
+            layer
+            for layer in layers
+            if isinstance(layer, context.RandomLayer) and layer not in self._terminal
+        ]
+        self._penalised: list[Any] = [m for m in layers if callable(getattr(m, "kl", None))]
+        self._unstarted = [m for m in layers if isinstance(m, VariationalGaussianProcess)]
+
+    @property
+    def is_variational(self) -> bool:
+        return bool(self._penalised)
+
+    @property
+    def needs_start(self) -> bool:
+        return bool(self._unstarted)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one ordinary network, with one opinion."""
+        wrapped = isinstance(self.network, Wrapper)
+        return not (wrapped or self._stacked or self._random or self._penalised)
+
+    def forward(self, x: Inputs, state: context.Pass | None = None) -> Output:
+        """Each member's raw output, `[S, N, P]`, or a Gaussian belief about it."""
+        state = context.Pass() if state is None else state
+        state.terminal = self._terminal
+        with context.during(state):
+            output = batches.call(self.network, x)
+        if isinstance(output, Latent):
+            return output.opinions()
+        if not isinstance(output, Tensor):
+            raise TypeError(
+                f"the network gives a {type(output).__name__}, where {self.likelihood!r} needs a "
+                "tensor. If it ends in a DistributionLambda, pass no likelihood"
+            )
+        output = output if self._stacked else output[None]
+        return output[..., None] if output.ndim == 2 else output
+
+    def loss(self, x: Inputs, y: Tensor, n_train: int, weight: Tensor | None = None) -> Tensor:
+        """The batch's mean negative log-likelihood, summed over members, plus KL / `n_train`.
+
+        `n_train` counts the rows of the whole training set. `weight` is `[N]`, or `[N, S]` to give
+        each member its own rows.
+        """
+        if n_train < 1:
+            raise ValueError(f"n_train is the number of training rows; got {n_train!r}")
+        if self._unstarted:
+            self.start(x, y)
+        state = context.Pass(y=y)
+        output = self(x, state)
+        if isinstance(output, Latent):
+            losses = -self.likelihood.expected_log_prob(output, y)
+        elif self._penalised:
+            losses = -self.likelihood.log_prob(output, y)
+        else:
+            losses = self.likelihood.loss(output, y)
+        if weight is not None:
+            losses = losses * weight.reshape(len(weight), -1).T
+        loss = losses.mean(1).sum()
+        for layer in self._penalised:
+            loss = loss.add(layer.kl(), alpha=1 / n_train)
+        return sum(state.penalties, loss)
+
+    def start(self, x: Inputs, y: Tensor) -> None:
+        """Show GP layers their first rows. `fit` and `loss` do so by themselves."""
+        likelihood, layers, self._unstarted = self.likelihood, self._unstarted, []
+        located = isinstance(likelihood, MeanAndScale) and likelihood.locates
+        targets = y.reshape(len(y), -1)
+
+        def begin(layer: Any, inputs: tuple[Tensor]) -> None:
+            noise = layer.start(inputs[0], targets if located else None)
+            if noise is not None and likelihood.scale == "learned":
+                likelihood.get_parameter("log_std").copy_(noise.log().expand(len(noise)))
+            elif noise is not None and likelihood.scale == "predicted":
+                layer.level[len(noise) :] = raw_scale(noise)
+                layer.gain[len(noise) :] = noise.clamp(min=1)
+
+        with torch.no_grad(), in_mode(self, training=False), hooked(layers, begin, before=True):
+            self(x)
+
+    def opinions(self, draws: int | None = None, seed: int = 0) -> Opinions:
+        """A function from a batch to every opinion's output, with the same draws for each batch."""
+        return Opinions(self, self._random, draws or self.draws, seed, self._fused, self.anchor())
+
+    def outputs(self, x: Inputs, batch_size: int = 1024) -> Output:
+        """Every opinion's raw output, in evaluation mode and a batch at a time."""
+        opinions = self.opinions()
+        return gather([opinions(part) for part in batches.chunks(x, batch_size)])
+
+    def predict(self, x: Inputs, *, batch_size: int = 1024) -> Predictive:
+        """The distribution of each row's outcome. `x` may be a DataLoader."""
+        return self.predictive(self.outputs(x, batch_size))
+
+    @torch.no_grad()
+    def predictive(self, output: Output) -> Predictive:
+        raw = output.mean + output.std if isinstance(output, Latent) else output
+        check_finite("the network's output (look for NaN in x)", raw.transpose(0, 1))
+        if isinstance(output, Latent):
+            predictive = self.likelihood.latent_predictive(output)
+        else:
+            predictive = self.likelihood.predictive(output)
+        if isinstance(predictive, ClassPredictive) and self.temperature != 1:
+            return replace(predictive, logits=predictive.logits / self.temperature)
+        return predictive
+
+    def sample_functions(self, x: Inputs, n: int, *, seed: int | None = None) -> Tensor:
+        """`n` joint draws of the mean or of the class probabilities, `[n, N, ...]`."""
+        seed = torch.Generator().seed() if seed is None else seed
+        output = self.opinions(n, seed)(x)
+        with private_randomness(seed, self.anchor().device), torch.no_grad():
+            if isinstance(output, Latent):
+                if output.jointly is None:
+                    raise ValueError(
+                        "joint draws need a network with no random layer before its GP"
+                    )
+                output = output.jointly(n)
+            if len(output) != n:
+                output = output[torch.randint(len(output), (n,))]
+        return self.predictive(output).members
+
+    def calibrate(self, x: Inputs, y: Any = None, *, temperature: bool = False) -> Self:
+        """Score rows that training never saw, for `predict_interval` and `predict_set`.
+
+        With `temperature`, a random half of the rows first rescales a classifier's logits.
+        """
+        output, y = (
+            (self.outputs(x), as_tensor(y)) if y is not None else self.outputs_and_targets(x)
+        )
+        if temperature:
+            raw = self.predictive(output)
+            if not isinstance(raw, ClassPredictive):
+                raise ValueError("temperature scaling is for classes")
+            with private_randomness(0):
+                first, rest = torch.randperm(len(y)).tensor_split(2)
+            positions, weights = raw.positions(y)[first], torch.ones(len(first))
+            self.temperature *= rescaling.fit_temperature(raw[first], positions, weights)
+            self.conformal = Conformal.fit(self.predictive(output)[rest], y[rest])
+        else:
+            self.conformal = Conformal.fit(self.predictive(output), y)
+        return self
+
+    def outputs_and_targets(self, loader: Any) -> tuple[Output, Tensor]:
+        opinions = self.opinions()
+        outputs, targets = zip(*((opinions(x), y) for x, y in batches.pairs(loader)), strict=True)
+        return gather(outputs), torch.cat(targets)
+
+    def predict_interval(self, x: Inputs, level: float = 0.9, *, side: Side = "both") -> Tensor:
+        """`[N, 2]` or `[N, D, 2]`. Covers a new row's outcome with probability `level` or more."""
+        conformal, predictive = self._calibrated(), self.predict(x)
+        return conformal.interval(predictive, level, side).to(predictive.dtype)
+
+    def predict_set(self, x: Inputs, level: float = 0.9) -> Tensor:
+        """`[N, K]` booleans. Holds a new row's class with probability `level` or more."""
+        return self._calibrated().label_set(self.predict(x), level)
+
+    def _calibrated(self) -> Conformal:
+        if self.conformal is None:
+            raise RuntimeError(
+                "the model is not calibrated since it was last trained: "
+                "call calibrate(x, y) on rows that training never saw"
+            )
+        return self.conformal
+
+    def check_targets(self, x: Inputs, y: Tensor) -> None:
+        """Refuse outcomes that the likelihood cannot give. One row of `x` is enough."""
+        check_finite("y", y)
+        output = self.opinions(2)(batches.take(x, slice(2)))
+        raw = output.mean if isinstance(output, Latent) else output
+        if isinstance(self.likelihood, FromLayer):
+            self.likelihood.check_support(raw, y)
+        self.likelihood.check_targets(y, raw.shape[output_axis(raw)])
+
+    def anchor(self) -> Tensor:
+        """A tensor with the device and dtype that inputs need."""
+        return batches.anchor_of(self.network)
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write weights, likelihood and calibration. `dubio.load` needs the architecture again."""
+        wrappers, inner = [], self.network
+        while isinstance(inner, Wrapper):
+            wrappers.append((type(inner).__name__, inner.options))
+            inner = getattr(inner, "network", None)  # type: ignore[assignment]
+        likelihood = type(self.likelihood).__name__, self.likelihood.options
+        state, calibration = dict(self.state_dict()), (self.temperature, self.conformal)
+        storage.write(path, SavedModel(state, wrappers, *likelihood, self.draws, *calibration))
+
+
+@storage.storable
+@dataclass(frozen=True)
+class SavedModel:
+    """`wrappers` lists what dubio built around the user's network, outermost first."""
+
+    state: dict[str, Tensor]
+    wrappers: list[tuple[str, dict[str, Any]]]
+    likelihood: str
+    options: dict[str, Any]
+    draws: int
+    temperature: float
+    conformal: Conformal | None
+
+
+def _terminals(network: nn.Module) -> list[nn.Module]:
+    """The last distribution layer, or each member's."""
+    members = network.networks if isinstance(network, Members) else [network]
+    ends = (
+        [m for m in _own_layers(member) if isinstance(m, DistributionLambda)] for member in members
+    )
+    return [layers[-1] for layers in ends]
+
+
+def _own_layers(network: nn.Module) -> list[nn.Module]:
+    """Every layer, but not those inside a weight's prior or posterior."""
+    weights = (m for m in network.modules() if isinstance(m, WeightPosterior | WeightPrior))
+    inside = {layer for owner in weights for layer in owner.modules()}
+    return [layer for layer in network.modules() if layer not in inside]

@@ -1,1 +1,0 @@
-"""One HTML page that says whether a model can be trusted on a table."""

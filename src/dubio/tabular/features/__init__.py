@@ -1,0 +1,1 @@
+"""The inputs' side of an estimator: from a table's columns to one matrix."""

@@ -1,0 +1,63 @@
+"""Ignorance beyond the range of the training rows, where networks carry on alike and so agree."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from dubio.likelihoods import RegressionLikelihood
+from dubio.predictive import Predictive, RegressionPredictive
+from dubio.predictive.base import without_lone_axis
+from dubio.storage import storable
+from dubio.tabular.networks.network import FrozenNetwork
+from dubio.tabular.problem import Problem
+
+_ROWS, _BINS = 512, 8
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Edges:
+    """Past either end of a number's range, its slope may turn into any that it has inside.
+
+    `ends` is `[2, numbers]`. `doubt` (`[2 * numbers, targets]`) is the variance that this adds one
+    unit past each end. A straight line gains none, and no row inside the range is affected.
+    """
+
+    ends: Tensor
+    doubt: Tensor
+
+    @classmethod
+    def fit(cls, problem: Problem, network: FrozenNetwork) -> Self | None:
+        """None for classes: on real tables, doubting their slopes changes next to nothing."""
+        numbers, likelihood = problem.x[:, : problem.layout.n_numbers], problem.head.likelihood()
+        if not isinstance(likelihood, RegressionLikelihood) or not numbers.numel():
+            return None
+        ends = [numbers.nan_to_num(math.inf).amin(0), numbers.nan_to_num(-math.inf).amax(0)]
+        x = problem.x[:: math.ceil(len(problem) / _ROWS)].double()
+        slopes = _slopes(likelihood, network, x)[:, : numbers.shape[1]]
+        order = x[:, : numbers.shape[1], None].nan_to_num().argsort(dim=0, stable=True)
+        bins = slopes.gather(0, order.expand_as(slopes)).tensor_split(min(_BINS, len(x)))
+        means = torch.stack([part.mean(0) for part in bins])
+        doubt = (means - means[[0, -1], None]).square().mean(1)
+        return cls(torch.stack(ends).double(), doubt.flatten(0, 1))
+
+    def widen(self, predictive: Predictive, x: Tensor) -> Predictive:
+        numbers = x[:, : self.ends.shape[1]]
+        beyond = torch.cat([self.ends[0] - numbers, numbers - self.ends[1]], 1)
+        if not torch.compiler.is_exporting() and not (beyond > 0).any():
+            return predictive
+        assert isinstance(predictive, RegressionPredictive)
+        variance = beyond.where(beyond > 0, 0).square() @ self.doubt
+        return predictive.with_doubt(without_lone_axis(variance))
+
+
+def _slopes(likelihood: RegressionLikelihood, network: FrozenNetwork, x: Tensor) -> Tensor:
+    """Of each target's mean, `[N, inputs, targets]`."""
+    with torch.enable_grad():
+        free = x.clone().requires_grad_()
+        means = likelihood.mixture(network.module(free)).moments()[0].mean(0).reshape(len(x), -1)
+        slopes = [torch.autograd.grad(own.sum(), free, retain_graph=True)[0] for own in means.T]
+    return torch.stack(slopes, -1)

@@ -1,0 +1,42 @@
+import math
+
+import pytest
+import torch
+
+from dubio import ClassPredictive, likelihoods, metrics
+from dubio.calibration.conformal import Conformal
+
+
+def standard(n, std=1.0):
+    return likelihoods.Normal(std).predictive(torch.zeros(1, n, 1).double())
+
+
+@pytest.mark.parametrize(("n", "bound"), [(5, math.inf), (8, math.inf), (9, 9), (19, 18)])
+def test_the_conformal_rank(n, bound):
+    conformal = Conformal.fit(standard(n), torch.arange(1.0, n + 1))
+    assert conformal.interval(standard(1), 0.9)[0].tolist() == pytest.approx([-bound, bound])
+
+
+@pytest.mark.parametrize("side", ["both", "lower", "upper"])
+@pytest.mark.parametrize("std", [0.01, 1.0, 50.0])
+def test_a_wrong_model_still_covers(side, std):
+    y = torch.randn(2, 4000).exp()
+    intervals = Conformal.fit(standard(4000, std), y[0]).interval(standard(4000, std), 0.8, side)
+    assert metrics.coverage(y[1], intervals) == pytest.approx(0.8, abs=0.025)
+
+
+def test_coverage_is_exact_on_average_with_few_rows():
+    covered = []
+    for y in torch.randn(300, 14):
+        lower, upper = Conformal.fit(standard(14), y).interval(standard(1), 0.8)[0]
+        covered.append(torch.special.ndtr(upper) - torch.special.ndtr(lower))
+    assert torch.stack(covered).mean() == pytest.approx(12 / 15, abs=0.02)
+
+
+def test_sets_cover_and_are_never_empty():
+    logits = torch.randn(1, 8000, 6)
+    y, predictive = logits[0].softmax(1).multinomial(1)[:, 0], ClassPredictive(3 * logits)
+    conformal = Conformal.fit(predictive[:4000], y[:4000])
+    sets = conformal.label_set(predictive[4000:], 0.9)
+    assert metrics.coverage(y[4000:], sets) == pytest.approx(0.9, abs=0.02)
+    assert conformal.label_set(predictive, 0.01).any(1).all()

@@ -1,0 +1,44 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import dubio
+from dubio import metrics
+
+
+def test_fine_structure_is_learned_from_neighbours():
+    rng = np.random.default_rng(0)
+    X = rng.random((2000, 2))
+    y = rng.normal(size=(12, 12))[tuple((12 * X).astype(int).T)] + rng.normal(0, 0.05, 2000)
+    model = dubio.Regressor().fit(X[:1500], y[:1500])
+    assert model.fitted_.core.neighbourhood is not None
+    assert metrics.crps(y[1500:], model.predict_dist(X[1500:])) < 0.25
+    assert metrics.coverage(y[1500:], model.predict_interval(X[1500:])) > 0.86
+    assert model.predict(X[-1:]) == pytest.approx(model.predict(X)[-1])
+
+
+def test_a_few_useful_columns_are_found_among_many():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 100))
+    y = X[:, 7] ** 2 + X[:, 70] + rng.normal(0, 0.2, 600)
+    model = dubio.Regressor().fit(X[:300], y[:300])
+    assert metrics.crps(y[300:], model.predict_dist(X[300:])) < 0.17
+    assert metrics.coverage(y[300:], model.predict_interval(X[300:])) > 0.85
+
+
+def test_a_curve_is_doubted_beyond_the_range_and_a_line_much_less():
+    rng = np.random.default_rng(0)
+    X, far = rng.uniform(0, 1, (300, 1)), np.array([[1.05], [1.1], [1.2]])
+    curve, line = (
+        dubio.Regressor().fit(X, rng.normal(f(X[:, 0]), 0.1))
+        for f in (lambda x: 9 * x**4, lambda x: 9 * x)
+    )
+    assert metrics.coverage(9 * far[:, 0] ** 4, curve.predict_interval(far)) == 1
+    beliefs = curve.predict_dist(far), line.predict_dist(far)
+    assert (beliefs[0].epistemic_std > 2 * beliefs[1].epistemic_std).all()
+
+    inside = curve.predict_dist(X)
+    curve.fitted_ = replace(curve.fitted_, core=replace(curve.fitted_.core, edges=None))
+    assert (curve.predict_dist(X).total == inside.total).all()
+    assert beliefs[0].aleatoric == pytest.approx(curve.predict_dist(far).aleatoric, rel=0.01)
