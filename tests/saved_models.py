@@ -1,17 +1,24 @@
 """One small model of every kind that can be saved, and the answers that each must keep giving.
 
-Run it as a script to fill `tests/saved/<format>`. A released format's files are never rewritten.
+`python tests/saved_models.py models` saves them in today's format, and `schema` records its schema.
+A released format's files are never rewritten.
 """
 
 import json
+import re
+import sys
 import warnings
-from dataclasses import replace
+from collections import defaultdict
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
+from safetensors import safe_open
 from torch import distributions, nn
 
 import dubio
@@ -26,9 +33,13 @@ from dubio.nn import (
     VariationalGaussianProcess,
     variational,
 )
-from dubio.tabular.methods import ensemble, mcmc
+from dubio.storage import tree
+from dubio.tabular.methods import mcmc
+from dubio.tabular.networks import recipes
 
 FOLDER = Path(__file__).parent / "saved"
+# Constants that only set how closely a fixed formula is worked out.
+ACCURACY = {"_MAX_FULL", "_RANK"}
 METHODS = ["ensemble", "gp", "variational", "dropout", "mcmc", "laplace"]
 
 
@@ -363,11 +374,56 @@ def model_answers(model, x, y):
     return found | {"mean": predictive.mean, "interval": model.predict_interval(x, 0.8)}
 
 
-def write_all():
+def check(model, path):
+    """The model must give the answers that were recorded beside `path`."""
+    found = answers(model, path)
+    for key, values in json.loads(path.with_suffix(".json").read_text()).items():
+        expected = values if isinstance(values[0], str) else pytest.approx(values, 1e-5, 1e-6)
+        assert found[key] == expected, (path.stem, key, found[key], values)
+
+
+def schema(paths):
+    """Each tag's fields, and the keys of every dict and module in these files."""
+    found = {}
+
+    def note(place, value):
+        if isinstance(value, dict):
+            found.setdefault(place, set()).update(re.sub(r"\d+", "N", str(key)) for key in value)
+        inner = value.values() if isinstance(value, dict) else value
+        for item in inner if isinstance(value, dict | list | tuple) else ():
+            note(place, item)
+
+    def note_record(record):
+        for name, value in (record.fields or {}).items():
+            note(f"{record.tag}.{name}", value)
+        return record
+
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            stored = json.loads(file.metadata()["tree"])
+        tree.map_records(tree.decode(stored, defaultdict(int)), note_record)
+    for tag, cls in tree.CLASSES.items():
+        if cls.__module__.startswith("dubio."):
+            found[tag] = [field.name for field in fields(cls)] if is_dataclass(cls) else []
+    return {place: sorted(names) for place, names in sorted(found.items())}
+
+
+def write_schema():
+    with TemporaryDirectory() as folder:
+        paths = {old: Path(folder, f"{i}") for i, old in enumerate(FOLDER.glob("*/*/*.dubio"))}
+        for old, new in paths.items():
+            load(old).save(new)
+        lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in schema(paths.values()).items()]
+    path = FOLDER / str(storage.FORMAT_VERSION) / "schema.json"
+    path.parent.mkdir(exist_ok=True)
+    with path.open("x") as file:
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write_models():
     """Networks are made narrow, to keep the files small."""
-    recipe = ensemble.flexible_recipe
     with (
-        mock.patch.object(ensemble, "flexible_recipe", lambda p: replace(recipe(p), width=7)),
+        mock.patch.object(recipes, "_MAX_WIDTH", 7),
         mock.patch.object(mcmc, "_WIDTH", 2),
         warnings.catch_warnings(action="ignore"),
     ):
@@ -380,4 +436,4 @@ def write_all():
 
 
 if __name__ == "__main__":
-    write_all()
+    {"models": write_models, "schema": write_schema}[sys.argv[1]]()

@@ -18,7 +18,7 @@ MAPS = [
     {"lower": 0.0, "upper": 1.5},
     {"scale": 2.0, "whole": 1, "lower": 0.0},
     {"scale": 30.0, "whole": 1},
-    {"scale": 0.5, "bend_from": -1.0, "bend_to": 3.0},
+    {"scale": 0.5, "warp_start": -1.0, "warp_stop": 3.0},
 ]
 
 

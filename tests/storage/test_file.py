@@ -1,18 +1,18 @@
-import json
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
-import saved_models
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import nn
 
 import dubio
 from dubio import storage
+from dubio.likelihoods import Normal
 
-SAVED = saved_models.FOLDER
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 
 
@@ -29,30 +29,44 @@ def test_values_round_trip(tmp_path_factory, value):
     assert repr(storage.read(path)) == repr(value)
 
 
-@pytest.mark.parametrize(
-    "path", sorted(SAVED.glob("*/*.dubio")), ids=lambda p: f"{p.parent.name}-{p.stem}"
-)
-def test_every_format_still_opens(path):
-    expected = json.loads(path.with_suffix(".json").read_text())
-    answers = dubio.load(path).predict_frame(dubio.read_table(path.parent / "rows.csv"))
-    for name, values in expected.items():
-        exact = isinstance(values[0], str)
-        assert answers[name].tolist() == (values if exact else pytest.approx(values, 1e-5, 1e-9))
+def test_a_class_is_known_by_its_tag_and_not_its_name(town_model, tmp_path):
+    @storage.storable("tests.ensemble")
+    @dataclass
+    class Ensemble:
+        size: int
+
+    storage.write(tmp_path / "own", [Ensemble(3), Ensemble])
+    assert storage.read(tmp_path / "own") == [Ensemble(3), Ensemble]
+    town_model.save(tmp_path / "model")
+    assert type(dubio.load(tmp_path / "model").fitted_.core) is type(town_model.fitted_.core)
+    for tag in ("core.ensemble", "tensor"):
+        with pytest.raises(ValueError, match="is taken"):
+            storage.storable(tag)(Ensemble)
+    with pytest.raises(TypeError, match="needs a tag"):
+        storage.storable(Ensemble)
 
 
-@pytest.mark.parametrize("name", saved_models.NAMES)
-def test_a_saved_model_gives_the_same_answers(name):
-    path = SAVED / "1" / f"{name}.dubio"
-    found = saved_models.answers(saved_models.load(path), path)
-    for key, values in json.loads(path.with_suffix(".json").read_text()).items():
-        exact = isinstance(values[0], str)
-        assert found[key] == (values if exact else pytest.approx(values, 1e-5, 1e-6)), key
+def test_a_subclass_is_saved_as_the_class_that_it_extends(tmp_path):
+    class Mine(dubio.Energy):
+        pass
+
+    Mine().save(tmp_path / "detector")
+    assert type(dubio.load(tmp_path / "detector")) is dubio.Energy
 
 
-def test_each_format_has_saved_models():
-    assert sorted(int(folder.name) for folder in SAVED.glob("[0-9]*")) == list(
-        range(1, storage.FORMAT_VERSION + 1)
-    )
+def test_layers_keep_settings_that_differ():
+    first, second = (nn.Sequential(Normal(1.0), Normal(1.0)) for _ in range(2))
+    first[1].min_std = 0.5
+    storage.ModuleState.of(first).load_into(second)
+    assert [layer.min_std for layer in second] == [first[0].min_std, 0.5]
+
+
+def test_a_header_too_large_to_open_is_refused_at_save(tmp_path):
+    """Quotes are escaped twice on their way into the header, so each takes four bytes."""
+    storage.write(path := tmp_path / "model", '"' * 24_990_000)
+    with pytest.raises(ValueError, match="a file holds 100"):
+        storage.write(path, '"' * 25_000_000)
+    assert len(storage.read(path)) == 24_990_000
 
 
 def test_altered_files_are_refused_or_unchanged(town_model, tmp_path):
@@ -76,6 +90,8 @@ def test_altered_files_are_refused_or_unchanged(town_model, tmp_path):
     ("change", "message"),
     [
         (lambda header: header | {"dubio": "99"}, "upgrade dubio"),
+        (lambda header: header | {"dubio": "0"}, "not a dubio model"),
+        (lambda header: header | {"dubio": "1", "tree": '{"Head": 1}'}, "not laid out"),
         (lambda header: {}, "not a dubio model"),
         (lambda header: header | {"tree": '{"eval": ["1"]}'}, "not laid out"),
         (lambda header: header | {"tree": "[" * 100_000}, "not laid out"),

@@ -106,8 +106,3 @@ def split(batch: Any) -> tuple[Inputs, Any]:
         return batch, None
     x = dict(batch)
     return x, x.pop("labels" if "labels" in x else "label", None)
-
-
-def split_rows(x: Tensor, size: int) -> tuple[Tensor, ...]:
-    """Like `x.split`, but a graph that is being exported takes its rows all at once."""
-    return (x,) if torch.compiler.is_exporting() else x.split(size)

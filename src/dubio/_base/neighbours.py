@@ -5,19 +5,18 @@ import math
 import torch
 from torch import Tensor
 
+from dubio._base.chunks import overridable
+
 _CELLS_PER_PASS = 1 << 20
 _SPARE = 4
 
 
+@overridable
 def nearest(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The squared distances and positions of the `k` nearest points, each `[N, k]`, nearest first.
 
     The search runs in float32 and the distances are then recomputed, so centre the points.
     """
-    if torch.compiler.is_exporting():
-        table = points.to(queries)
-        found = (table.square().sum(1) - queries @ (2 * table.T)).topk(k, largest=False)[1]
-        return (table[found] - queries[:, None]).square().sum(-1), found
     wanted = min(k + _SPARE, len(points))
     depth = max(int(math.sqrt(len(points) / wanted) / 1.5), 1)
     width = math.ceil(len(points) / depth)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dubio._base.checks import check_choice, check_finite, check_level
+from dubio._base.chunks import needed_for_any
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.families import normal_cdf
 from dubio.storage import storable
@@ -22,12 +23,12 @@ Side = Literal["both", "lower", "upper"]
 
 # Scores are probits of the predictive CDF. Past this one they grow linearly with the outcome, so
 # that a badly overconfident model still gets finite scores and its intervals can be repaired.
-_REACH = 4.0
+_MAX_PROBIT = 4.0
 # A bound that equals a held-out outcome has to cover it, whatever the rounding.
 _MARGIN = 1e-8
 
 
-@storable
+@storable("conformal")
 @dataclass(frozen=True, eq=False)
 class Conformal:
     """Held-out scores and the weights of their rows.
@@ -40,6 +41,7 @@ class Conformal:
     weights: Tensor
     positions: Tensor | None = None
     groups: list[Any] | None = None
+    max_probit: float = _MAX_PROBIT
 
     @classmethod
     def fit(
@@ -75,7 +77,7 @@ class Conformal:
         probits = torch.stack(
             [-(endless if side == "upper" else needed), endless if side == "lower" else needed]
         )
-        return _value_at(predictive, probits).movedim(0, -1)
+        return _value_at(predictive, probits, self.max_probit).movedim(0, -1)
 
     def label_set(
         self, predictive: Predictive, level: float, per_class: bool = False, by: Any = None
@@ -143,7 +145,7 @@ def _tail_slope(predictive: RegressionPredictive) -> Tensor:
 def _probit(predictive: RegressionPredictive, z: Tensor) -> Tensor:
     cdf = predictive.latent_cdf(z)
     probit: Tensor = torch.special.ndtri(cdf)
-    for reach in z.new_tensor([-_REACH, _REACH]):
+    for reach in z.new_tensor([-_MAX_PROBIT, _MAX_PROBIT]):
         beyond = (cdf - normal_cdf(reach)) * reach > 0
         rows = beyond[..., None].flatten(1).any(1)
         far = predictive[rows]
@@ -152,10 +154,10 @@ def _probit(predictive: RegressionPredictive, z: Tensor) -> Tensor:
     return probit
 
 
-def _value_at(predictive: RegressionPredictive, probits: Tensor) -> Tensor:
+def _value_at(predictive: RegressionPredictive, probits: Tensor, max_probit: float) -> Tensor:
     """The inverse of `_probit`, in the target's units, for probits `[Q, N, ...]`."""
-    inner = probits.clamp(-_REACH, _REACH)
+    inner = probits.clamp(-max_probit, max_probit)
     z = predictive.latent_quantiles(inner)
-    if torch.compiler.is_exporting() or (probits != inner).any():
+    if needed_for_any(probits != inner):
         z = z + (probits - inner) * _tail_slope(predictive)
     return predictive.target_map.to(z.device)(z)

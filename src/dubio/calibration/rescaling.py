@@ -46,11 +46,13 @@ def fit_noise(predictive: RegressionPredictive, spans: Tensor, weights: Tensor) 
 
 def with_noise(predictive: RegressionPredictive, noise: Tensor) -> RegressionPredictive:
     """The aleatoric spread times `noise`, and the epistemic spread as it was."""
-    share = predictive.latent_share
+    share = predictive.epistemic_share
     if share is not None:
         growth = share + (1 - share) * noise.square()
         noise, share = growth.sqrt(), share / growth
-    return replace(predictive, mixture=predictive.mixture.adjusted(noise=noise), latent_share=share)
+    return replace(
+        predictive, mixture=predictive.mixture.adjusted(noise=noise), epistemic_share=share
+    )
 
 
 def _thinned(n_rows: int) -> slice:

@@ -3,7 +3,7 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 
 
+_METHODS = "ensemble, gp, variational, dropout, mcmc or laplace"
 _PLAUSIBILITY = {"plausibility": "logistic", "plausibility-local": "local"}
 
 
@@ -27,9 +28,7 @@ class Task(StrEnum):
     classification = "classification"
 
 
-Data = Annotated[
-    Path, Argument(help="CSV, TSV, Parquet, xlsx or JSON Lines; - for standard input.")
-]
+Data = Annotated[Path, Argument(help="CSV, TSV, Parquet, xlsx, JSON Lines or - (standard input).")]
 ModelFile = Annotated[Path, Argument(help="A model written by `dubio fit`.")]
 Level = Annotated[float, Option(help="The share of outcomes that intervals and sets should cover.")]
 Target = Annotated[list[str], Option("--target", "-t", help="The column to predict. May repeat.")]
@@ -46,6 +45,12 @@ DayFirst = Annotated[
 Device = Annotated[str, Option(help="Where to train, such as cuda.")]
 TimeLimit = Annotated[float | None, Option(help="Seconds to fit in, roughly.")]
 Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to work on.")]
+OutputTable = Annotated[Path, Option("--output", "-o", help="CSV, TSV, Parquet, xlsx, JSON Lines.")]
+Method = Annotated[
+    str, Option(help=f"Such as {_METHODS}; for classes, {' or '.join(_PLAUSIBILITY)}.")
+]
+Methods = Annotated[list[str] | None, Option(help="A method to try; all by default. May repeat.")]
+Noise = Annotated[str, Option(help="auto, mixture, normal, student_t, lognormal or count.")]
 Seed = Annotated[int, Option(help="The same seed gives the same model.")]
 
 
@@ -62,16 +67,8 @@ def fit(
     target: Target,
     output: Annotated[Path, Option("--output", "-o", help="Where to write the model.")],
     task: TaskOption = Task.auto,
-    method: Annotated[
-        str,
-        Option(
-            help="Such as ensemble, gp, variational, dropout, mcmc or laplace; "
-            "or, for classes, plausibility or plausibility-local."
-        ),
-    ] = "ensemble",
-    likelihood: Annotated[
-        str, Option(help="auto, mixture, normal, student_t, lognormal or count.")
-    ] = "auto",
+    method: Method = "ensemble",
+    likelihood: Noise = "auto",
     bounds: Annotated[str, Option(help="auto, none, or LOW:HIGH such as 0: or 0:100.")] = "auto",
     drop: Drop = None,
     categorical: Categorical = None,
@@ -87,29 +84,28 @@ def fit(
 ) -> None:
     """Train a model on a table, and print its held-out quality."""
     from dubio.cli import fitting, paths
-    from dubio.cli.study import Study
+    from dubio.cli.training_table import TrainingTable
     from dubio.files.cells import Dialect
+    from dubio.tabular.estimators import AnyEstimator
 
     paths.check_output(output, data)
     dialect = Dialect(decimal, day_first, missing or [])
-    study = Study.read(data, target, task, dialect, drop, categorical, group, time, weight)
-    options = fitting.noise_options(study, likelihood, bounds)
+    table = TrainingTable.read(data, target, task, dialect, drop, categorical, group, time, weight)
+    options = fitting.noise_options(table, likelihood, bounds)
     if method in _PLAUSIBILITY:
-        model: Any = study.fit_plausibility(_PLAUSIBILITY[method])
+        model: AnyEstimator = table.fit_plausibility(_PLAUSIBILITY[method])
     else:
         options |= {"device": device, "time_limit": time_limit, "random_state": seed}
-        model = study.fit(study.estimator(method=method, **options))
+        model = table.fit(slice(None), method=method, **options)
     model.save(output)
-    fitting.print_summary(model, study, output)
+    fitting.print_summary(model, output)
 
 
 @app.command()
 def predict(
     model: ModelFile,
     data: Data,
-    output: Annotated[
-        Path, Option("--output", "-o", help="CSV, TSV, Parquet, xlsx or JSON Lines.")
-    ] = Path("-"),
+    output: OutputTable = Path("-"),
     level: Level = 0.9,
     decimal: Decimal = None,
     scheduler: Scheduler = None,
@@ -135,9 +131,8 @@ def evaluate(
 
     if report is not None:
         paths.check_output(report, data, model)
-    evaluating.print_scores(
-        evaluating.score_file(paths.open_model(model), data, level, report, decimal), json
-    )
+    scores = evaluating.score_file(paths.open_model(model), data, level, report, decimal)
+    evaluating.print_scores(scores, json)
 
 
 @app.command()
@@ -145,9 +140,7 @@ def compare(
     data: Data,
     target: Target,
     task: TaskOption = Task.auto,
-    method: Annotated[
-        list[str] | None, Option(help="A method to try; all by default. May repeat.")
-    ] = None,
+    method: Methods = None,
     folds: Annotated[int, Option(min=2, help="How many folds to score on.")] = 5,
     level: Level = 0.9,
     drop: Drop = None,
@@ -165,13 +158,13 @@ def compare(
 ) -> None:
     """Score the methods on the same folds of a table."""
     from dubio.cli import comparing
-    from dubio.cli.study import Study
+    from dubio.cli.training_table import TrainingTable
     from dubio.files.cells import Dialect
 
     dialect = Dialect(decimal, day_first, missing or [])
-    study = Study.read(data, target, task, dialect, drop, categorical, group, time)
+    table = TrainingTable.read(data, target, task, dialect, drop, categorical, group, time)
     options = {"device": device, "time_limit": time_limit, "random_state": seed}
-    comparing.compare(study, method, folds, level, jobs, scheduler, **options)
+    comparing.compare(table, method, folds, level, jobs, scheduler, **options)
 
 
 @app.command()

@@ -2,17 +2,26 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from dubio.files.reading import PARQUET, parquet_pieces, read_piece
+from dubio.files.reading import Piece, is_parquet, parquet_pieces, read_piece
+from dubio.files.table import Table
+from dubio.tabular.estimators import AnyEstimator
 
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+Score = Callable[[AnyEstimator, Table], pd.DataFrame]
+
+# One task waits while another runs, so that no worker idles.
 _TASKS_PER_THREAD = 2
 
 
-def connect(address: str) -> Any:
+def connect(address: str) -> "Client":
     try:
         from distributed import Client
     except ImportError:
@@ -21,17 +30,17 @@ def connect(address: str) -> Any:
 
 
 def scored_pieces(
-    address: str, model: Any, data: Path, score: Callable[[Any, pd.DataFrame], pd.DataFrame]
+    address: str, model: AnyEstimator, data: Path, score: Score
 ) -> Iterator[pd.DataFrame]:
     """Each row group's results, in order. Few are in flight, so memory stays level."""
-    if not data.is_dir() and data.suffix.lower() not in PARQUET:
+    if not is_parquet(data):
         raise ValueError(f"--scheduler reads a Parquet file or a folder of them; got {data}")
     pieces = parquet_pieces(data.resolve())
     with connect(address) as client:
         # A task, unlike scattered data, is run again if its worker dies.
-        shared = client.submit(_same, model, pure=False)
+        shared = client.submit(copy, model, pure=False)
         window = _TASKS_PER_THREAD * max(sum(client.nthreads().values()), 1)
-        running: deque[Any] = deque()
+        running: deque[Future] = deque()
         for piece in pieces:
             running.append(client.submit(_score_piece, score, shared, piece, pure=False))
             if len(running) > window:
@@ -40,9 +49,5 @@ def scored_pieces(
             yield from running.popleft().result()
 
 
-def _same(model: Any) -> Any:
-    return model
-
-
-def _score_piece(score: Any, model: Any, piece: Any) -> list[pd.DataFrame]:
+def _score_piece(score: Score, model: AnyEstimator, piece: Piece) -> list[pd.DataFrame]:
     return [score(model, rows) for rows in read_piece(*piece)]

@@ -1,7 +1,6 @@
 """Tables on the terminal. Names from a user's file are shown as text, never read as markup."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -14,12 +13,12 @@ def say(line: str = "") -> None:
     Console(soft_wrap=True).print(_text(line))
 
 
-def show(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def show(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(*header, box=None, header_style="bold", padding=(0, 0, 0, 2))
     for row in rows:
         table.add_row(*map(_text, row))
     Console().print(table)
 
 
-def _text(value: Any) -> Text:
+def _text(value: object) -> Text:
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in readable(value)))

@@ -2,97 +2,66 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dubio import metrics
+from dubio._base.arrays import Labels
 from dubio._base.checks import check_level
+from dubio._base.output import replacing
 from dubio.cli.display import show
 from dubio.cli.predicting import inputs_of
+from dubio.evaluation.scores import Assessment, Outcomes, overall_scores
 from dubio.files import cells
-from dubio.files.frames import spelled_as
 from dubio.files.reading import read_batches
-from dubio.storage import replacing
+from dubio.files.table import Table, spelled_as
+from dubio.tabular.estimators import AnyEstimator
+from dubio.tabular.estimators.calibrated import CHUNK_ROWS
+from dubio.tabular.estimators.classifier import Classifier
+from dubio.tabular.estimators.regressor import Regressor
 
-_ROWS_AT_ONCE = 8192
 _REPORT_ROWS = 20_000
 
 
 def score_file(
-    model: Any, data: Path, level: float, report: Path | None, decimal: str | None
+    model: AnyEstimator, data: Path, level: float, report: Path | None, decimal: str | None
 ) -> dict[str, float]:
     """Scores are sums over batches, and the report takes a sample, so memory stays level."""
-    if not hasattr(model, "predict_dist"):
+    if not isinstance(model, Classifier | Regressor):
         raise ValueError(
-            "a plausibility model has no intervals or sets to evaluate; use dubio predict"
+            "a plausibility model has no intervals or sets to score; use dubio predict"
         )
-    sample = _Sample()
     check_level(level, "--level")
-    sums: Counter[str] = Counter()
-    gaps: Any = 0
-    used = left_out = 0
-    for rows, y, dropped in labelled_batches(model, data, decimal):
-        left_out += dropped
-        if len(rows):
-            predictive = model.predict_dist(rows)
-            if report is not None:
-                sample.add(rows, y)
-            scores = scores_of(model, predictive, y, level)
-            sums.update({name: value * len(rows) for name, value in scores.items()})
-            gaps = gaps + metrics.calibration_gaps(y, predictive) * len(rows)
-            used = used + len(rows)
-    if not used:
+    sample = _Reservoir()
+    n_unlabelled = 0
+
+    def assessments() -> Iterator[Assessment]:
+        nonlocal n_unlabelled
+        for table, y in _with_outcomes(model, data, decimal):
+            known = pd.DataFrame(y).notna().all(axis=1).to_numpy()
+            n_unlabelled += int((~known).sum())
+            if known.any():
+                labelled = table.holding(table.frame[known])
+                if report is not None:
+                    sample.add(labelled, y[known])
+                yield assess(model, labelled, y[known], level)
+
+    scores = overall_scores(assessments())
+    n_rows = scores.pop("rows")
+    if not n_rows:
         raise ValueError(f"{data} has no row with a target to score against")
-    means = {name: total / used for name, total in sums.items()}
-    if "rmse" in means:
-        means["rmse"] **= 0.5
-    means["calibration_error"] = float(abs(gaps / used).sum())
-    if report is not None:
-        from dubio.evaluation.page import render
-
+    if report is not None and sample.table is not None:
+        page = _report(model, sample.table, sample.y, level, title=data.name, scores=scores)
         with replacing(report) as draft:
-            draft.write_text(render(model, sample.rows, sample.y, level, means, data.name), "utf-8")
-    return {"rows": used, "rows_without_target": left_out, "level": level} | means
+            draft.write_text(page, "utf-8")
+    return {"rows": n_rows, "rows_without_target": n_unlabelled, "level": level} | scores
 
 
-class _Sample:
-    """An even random sample of all the rows added."""
-
-    def __init__(self) -> None:
-        self.rows: Any = None
-        self.y: Any = None
-        self.lots, self.generator = np.empty(0), np.random.default_rng(0)
-
-    def add(self, rows: pd.DataFrame, y: Any) -> None:
-        lots = np.append(self.lots, self.generator.random(len(rows)))
-        if self.rows is not None:
-            rows, y = pd.concat([self.rows, rows]), np.concatenate([self.y, y])
-        kept = np.sort(lots.argsort()[:_REPORT_ROWS])
-        self.rows, self.y, self.lots = rows.iloc[kept], y[kept], lots[kept]
-
-
-def labelled_batches(
-    model: Any, data: Path, decimal: str | None
-) -> Iterator[tuple[pd.DataFrame, Any, int]]:
-    """Inputs and outcomes of the rows that have a target, and a count of those that have none."""
-    for batch in read_batches(data, decimal):
-        dialect = model.dialect or cells.Dialect()
-        dialect = replace(dialect, decimal=decimal or dialect.decimal)
-        names = [spelled_as(name, batch.columns, str(data)) for name in model.target_names_]
-        if hasattr(model, "classes_"):
-            y = _known_labels(dialect.blanked(batch[names[0]]), model.classes_)
-        else:
-            y = np.stack([cells.read_numbers(batch[name], dialect) for name in names], 1)
-        for start in range(0, len(batch), _ROWS_AT_ONCE):
-            some = slice(start, start + _ROWS_AT_ONCE)
-            known = pd.DataFrame(y[some]).notna().all(axis=1).to_numpy()
-            yield inputs_of(model, batch.iloc[some][known]), y[some][known], int((~known).sum())
+def assess(model: Classifier | Regressor, table: Table, y: Outcomes, level: float) -> Assessment:
+    return Assessment(model.predict_dist(table).as_tensors(), y, model.fitted_.conformal, level)
 
 
 def print_scores(scores: dict[str, float], as_json: bool) -> None:
@@ -104,35 +73,62 @@ def print_scores(scores: dict[str, float], as_json: bool) -> None:
         )
 
 
-def _known_labels(values: pd.Series, classes: Any) -> Any:
+def _report(
+    model: Classifier | Regressor, table: Table, y: Outcomes, level: float, **headline: object
+) -> str:
+    from dubio.evaluation.page import render
+
+    fitted = model.fitted_
+    assessment = assess(model, table, y, level)
+    answers = model.predict_frame(table, level)
+    columns = fitted.encoder.beside_training(model.read_cells(table), fitted.profiles)
+    n_reference = len(fitted.novelty.held_out_distances)
+    headline["targets"] = model.target_names_
+    return render(assessment, table.frame, answers, columns, n_reference, **headline)
+
+
+class _Reservoir:
+    """An even random sample of all the rows added: those with the least random priorities."""
+
+    def __init__(self) -> None:
+        self.table: Table | None = None
+        self.y: Outcomes = np.empty(0)
+        self.priorities = np.empty(0)
+        self.generator = np.random.default_rng(0)
+
+    def add(self, table: Table, y: Outcomes) -> None:
+        rows = table.frame
+        priorities = np.append(self.priorities, self.generator.random(len(rows)))
+        if self.table is not None:
+            rows = pd.concat([self.table.frame, rows])
+            y = np.concatenate([self.y, y])
+        kept = np.sort(priorities.argsort()[:_REPORT_ROWS])
+        self.table = table.holding(rows.iloc[kept])
+        self.y, self.priorities = y[kept], priorities[kept]
+
+
+def _with_outcomes(
+    model: Classifier | Regressor, data: Path, decimal: str | None
+) -> Iterator[tuple[Table, Outcomes]]:
+    """A few rows' inputs and outcomes at a time. A missing outcome is NaN or None."""
+    dialect = model.dialect or cells.Dialect()
+    dialect = replace(dialect, decimal=decimal or dialect.decimal)
+    for batch in read_batches(data):
+        frame = batch.frame
+        names = [spelled_as(name, frame.columns, str(data)) for name in model.target_names_]
+        if isinstance(model, Classifier):
+            y = _known_labels(dialect.blanked(frame[names[0]]), model.classes_)
+        else:
+            y = np.stack([cells.read_numbers(frame[name], dialect) for name in names], 1)
+        for start in range(0, len(frame), CHUNK_ROWS):
+            rows = slice(start, start + CHUNK_ROWS)
+            yield inputs_of(model, batch.holding(frame.iloc[rows]), decimal), y[rows]
+
+
+def _known_labels(values: pd.Series, classes: Labels) -> Labels:
     """The model's own label for each cell. One that it never saw stays, for scoring to name."""
-    how: Any = {
-        "exact_case": cells.case_matters(pd.Series(classes)),
-        "real": set(map(str, classes)),
-    }
-    own_codes, own_keys = cells.keys(pd.Series(classes), **how)
+    exact_case, real = cells.case_matters(pd.Series(classes)), set(map(str, classes))
+    own_codes, own_keys = cells.keys(pd.Series(classes), exact_case=exact_case, real=real)
     own = {own_keys[code]: label for code, label in zip(own_codes, classes.tolist(), strict=True)}
-    codes, keys = cells.keys(values, **how)
+    codes, keys = cells.keys(values, exact_case=exact_case, real=real)
     return np.array([own.get(key, key or None) for key in keys], dtype=object)[codes]
-
-
-def scores_of(model: Any, predictive: Any, y: Any, level: float) -> dict[str, float]:
-    conformal = model.fitted_.conformal
-    if hasattr(model, "classes_"):
-        sets = conformal.label_set(predictive, level)
-        return {
-            "log_loss": metrics.nll(y, predictive),
-            "accuracy": float(np.mean(model.classes_[predictive.probs.argmax(1)] == y)),
-            "brier": metrics.brier(y, predictive),
-            "coverage": metrics.coverage(y, sets, classes=model.classes_),
-            "set_size": metrics.width(sets),
-        }
-    intervals = conformal.interval(predictive, level)
-    return {
-        "rmse": float(np.mean((predictive.mean - y.reshape(predictive.shape)) ** 2)),
-        "crps": metrics.crps(y, predictive),
-        "nll": metrics.nll(y, predictive),
-        "coverage": metrics.coverage(y, intervals),
-        "width": metrics.width(intervals),
-        "interval_score": metrics.interval_score(y, intervals, level),
-    }

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from dubio._base.checks import listed
 from dubio.cli.display import say, show
-from dubio.cli.study import Study
+from dubio.cli.training_table import TrainingTable
+from dubio.tabular.estimators import AnyEstimator
+from dubio.tabular.estimators.regressor import Regressor
 
 
-def noise_options(study: Study, likelihood: str, bounds: str) -> dict[str, Any]:
-    if study.classifies:
+def noise_options(table: TrainingTable, likelihood: str, bounds: str) -> dict[str, object]:
+    if table.classifies:
         if (likelihood, bounds) != ("auto", "auto"):
             raise ValueError("--likelihood and --bounds are for numbers: add --task regression")
         return {}
@@ -19,26 +20,22 @@ def noise_options(study: Study, likelihood: str, bounds: str) -> dict[str, Any]:
     try:
         lower, upper = (float(end) if end else None for end in bounds.split(":"))
     except ValueError:
-        raise ValueError(
-            f"--bounds takes auto, none or LOW:HIGH, such as 0:; got {bounds!r}"
-        ) from None
+        raise ValueError(f"--bounds takes auto, none or LOW:HIGH; got {bounds!r}") from None
     return {"likelihood": likelihood, "bounds": (lower, upper)}
 
 
-def print_summary(model: Any, study: Study, output: Path) -> None:
-    if study.classifies:
-        classes = model.classes_.tolist()
-        say(f"Task: classification of {study.targets.columns[0]} into {listed(classes)}")
-        if all(str(label).lstrip("-").isdigit() for label in classes) and len(classes) > 2:
-            say("      If these are amounts and not codes, pass --task regression.")
-    else:
+def print_summary(model: AnyEstimator, output: Path) -> None:
+    if isinstance(model, Regressor):
         for name, phrase in model.targets_.items():
             say(f"Task: regression of {name} ({phrase})")
+    else:
+        classes = model.classes_.tolist()
+        say(f"Task: classification of {model.target_names_[0]} into {listed(classes)}")
+        if all(str(label).lstrip("-").isdigit() for label in classes) and len(classes) > 2:
+            say("      If these are amounts and not codes, pass --task regression.")
     rows = model.rows_
-    left_out = f", {rows['left out']:,} left out for having no target or weight" * bool(
-        rows["left out"]
-    )
-    say(f"Rows: {rows['used']:,} used{left_out}")
+    left_out = f", {rows['left out']:,} left out for having no target or weight"
+    say(f"Rows: {rows['used']:,} used{left_out if rows['left out'] else ''}")
     say()
     by_kind = defaultdict(list)
     for name, kind in model.columns_.items():
@@ -55,4 +52,5 @@ def print_summary(model: Any, study: Study, output: Path) -> None:
 
 
 def _some(names: list[str], limit: int = 40) -> str:
-    return ", ".join(names[:limit]) + f" and {len(names) - limit} more" * (len(names) > limit)
+    shown = ", ".join(names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -15,9 +15,11 @@ from dubio import storage
 from dubio._base import batches
 from dubio._base.checks import as_tensor, check_finite, check_level
 from dubio._base.neighbours import nearest
+from dubio._base.output import PathLike
 from dubio._base.randomness import new_generator
 from dubio.calibration.conformal import conformal_quantile
 from dubio.inference.features import last_linear, run, second_convolution, watching
+from dubio.storage import storable
 
 _BATCH = 256
 
@@ -77,10 +79,12 @@ class Detector(ABC):
         """Whether each input scores above the threshold."""
         return self.score(x) > self.threshold
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """The network is not saved: pass the trained one to `dubio.load`."""
         options = self.options | {"layers": self.layers}
-        saved = SavedDetector(type(self).__name__, options, self.state, self.network is not None)
+        saved = SavedDetector(
+            storage.nearest_storable(type(self)), options, self.state, self.network is not None
+        )
         storage.write(path, saved)
 
     def _learned(self, name: str, step: str = "fit") -> Any:
@@ -128,15 +132,23 @@ class Detector(ABC):
             yield features, labels.reshape(len(features[0])).to(features[0].device, torch.long)
 
 
-@storage.storable
+@storable("saved_detector")
 @dataclass(frozen=True)
 class SavedDetector:
-    kind: str
+    kind: type[Detector]
     options: dict[str, Any]
     state: dict[str, Any]
     needs_network: bool
 
+    def restore(self, network: nn.Module | None) -> Detector:
+        if self.needs_network and network is None:
+            raise ValueError("it scores a network's features: pass that network as network=")
+        detector = self.kind(network, **self.options)
+        detector.state = self.state
+        return detector
 
+
+@storable("detector.max_softmax")
 class MaxSoftmax(Detector):
     """One minus the largest class probability (Hendrycks and Gimpel 2017)."""
 
@@ -144,6 +156,7 @@ class MaxSoftmax(Detector):
         return -self._logits(x).log_softmax(1).amax(1).expm1()
 
 
+@storable("detector.energy")
 class Energy(Detector):
     """Minus the log-sum-exp of the logits (Liu et al. 2020)."""
 
@@ -151,6 +164,7 @@ class Energy(Detector):
         return -self._logits(x).logsumexp(1)
 
 
+@storable("detector.nearest_neighbours")
 class NearestNeighbours(Detector):
     """The distance to the `k`-th nearest of `max_rows` training features (Sun et al. 2022)."""
 

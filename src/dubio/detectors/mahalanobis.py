@@ -11,10 +11,12 @@ from dubio._base import batches
 from dubio._base.checks import check_finite
 from dubio._base.distributed import copy_from_first, rank, summed, world_size
 from dubio.detectors.base import Detector
+from dubio.storage import storable
 
 _LEAST_SHRINKAGE = 1e-6
 
 
+@storable("detector.mahalanobis")
 class Mahalanobis(Detector):
     """Each class is a Gaussian with a shared covariance. Rows without labels are one class.
 

@@ -1,96 +1,96 @@
 """Four questions about a model on new rows. Only a shortfall beyond chance is a failure."""
 
 from bisect import bisect
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from typing import Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy import stats
-from torch import Tensor
 
-from dubio.evaluation.profile import Profile
-from dubio.tabular.features.columns import Category, Date
+from dubio._base.arrays import Floats
+from dubio.evaluation.profile import ProfiledColumn
+from dubio.evaluation.scores import Assessment
 
-_CHANCE = 0.005
+# How often a sound model may fail a question. Smaller means that real faults need more rows.
+_FALSE_ALARMS = 0.005
+# No model covers every slice exactly, so a slice may fall this far short.
 _SLACK = 0.03
 _MIN_ROWS = 30
+# With many rows, shifts too small to matter are beyond chance too.
 _MOVED_SHARE = 0.1
+_MAX_DETAILS = 8
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`state` is "pass", "fail" or "note"."""
-
     question: str
-    state: str
+    state: Literal["pass", "fail", "note"]
     answer: str
     details: tuple[str, ...] = ()
 
 
-def coverage(covered: NDArray[Any], level: float, n_calibration: int, noun: str) -> Verdict:
+def coverage(assessment: Assessment, noun: str) -> Verdict:
     question = f"Do the {noun} hold?"
+    covered, level = assessment.covered, assessment.level
     found = f"They cover {covered.mean():.1%} of {len(covered):,} rows, and promise {level:.0%}"
-    if _chance_of_so_few(covered, level, n_calibration) < _CHANCE:
+    if _chance_of_so_few(covered, level, len(assessment.conformal.scores)) < _FALSE_ALARMS:
         return Verdict(question, "fail", f"No. {found}. Recalibrate on rows like these, or refit.")
     if len(covered) < _MIN_ROWS:
         return Verdict(question, "note", f"Too few rows to tell. {found}.")
-    short = " The shortfall is within chance." * bool(covered.mean() < level)
-    return Verdict(question, "pass", f"Yes. {found}.{short}")
+    remark = " The shortfall is within chance." if covered.mean() < level else ""
+    return Verdict(question, "pass", f"Yes. {found}.{remark}")
 
 
-def slices(fitted: Any, cells: Tensor, covered: NDArray[Any], level: float) -> Verdict:
-    question, tested = "Do they fail for some kind of row?", list(_slices(fitted, cells))
+def slices(assessment: Assessment, columns: list[ProfiledColumn]) -> Verdict:
+    question = "Do they fail for some kind of row?"
+    every = (named for column in columns for named in column.slices())
+    tested = [(name, assessment.covered[rows]) for name, rows in every if rows.sum() >= _MIN_ROWS]
     if not tested:
         return Verdict(question, "note", "Too few rows to tell.")
-    n_calibration, floor = len(fitted.conformal.scores), max(level - _SLACK, level / 2)
+    floor = max(assessment.level - _SLACK, assessment.level / 2)
+    n_calibration = len(assessment.conformal.scores)
     failed = sorted(
-        (covered[rows].mean(), name, rows.sum())
-        for name, rows in tested
-        if _chance_of_so_few(covered[rows], floor, n_calibration) < _CHANCE / len(tested)
+        (covered.mean(), name, len(covered))
+        for name, covered in tested
+        if _chance_of_so_few(covered, floor, n_calibration) < _FALSE_ALARMS / len(tested)
     )
     if not failed:
-        return Verdict(
-            question, "pass", f"No. None of {len(tested)} slices falls short by more than chance."
-        )
-    details = tuple(f"{name}: {share:.0%} of {n:,} rows covered" for share, name, n in failed[:8])
-    return Verdict(
-        question, "fail", f"Yes, in {len(failed)} of {len(tested)} slices. The worst:", details
-    )
+        answer = f"No. None of {len(tested)} slices falls short by more than chance."
+        return Verdict(question, "pass", answer)
+    answer = f"Yes, in {len(failed)} of {len(tested)} slices. The worst:"
+    details = tuple(f"{name}: {share:.0%} of {n:,} rows covered" for share, name, n in failed)
+    return Verdict(question, "fail", answer, details[:_MAX_DETAILS])
 
 
-def more_data(predictive: Any) -> Verdict:
-    share = float(np.mean(predictive.epistemic / np.maximum(predictive.total, 1e-300)))
+def more_data(assessment: Assessment) -> Verdict:
+    predictive = assessment.predictive.as_tensors()
+    share = float((predictive.epistemic / predictive.total.clamp(min=1e-300)).mean())
     found = f"Ignorance is {share:.0%} of a typical row's uncertainty, and noise is the rest"
     advice = ["Little; new columns would help more", "Somewhat", "Yes"][bisect([0.1, 0.25], share)]
     return Verdict("Would more data help?", "note", f"{advice}. {found}.")
 
 
-def drift(fitted: Any, cells: Tensor, novelty: NDArray[Any]) -> Verdict:
-    question, compared, moved = "Has the data drifted?", list(_profiled(fitted, cells)), []
-    for column, profile, values in compared:
-        table = torch.stack([profile.counts, profile.count(values)]).numpy()
-        table = table[:, table.any(0)]
-        share = abs(np.diff(table / table.sum(1, keepdims=True), axis=0)).sum() / 2
-        if share > _MOVED_SHARE and _chance_of_table(table, _CHANCE / len(compared)):
-            moved.append(
-                (
-                    share,
-                    f"{column.name}: {share:.0%} of rows would have to change to match training",
-                )
-            )
-    details = [text for _, text in sorted(moved, reverse=True)[:8]]
-    usual = novelty <= 0.95
+def drift(columns: list[ProfiledColumn], novelty: Floats, n_reference: int) -> Verdict:
+    """`novelty` ranks each row among `n_reference` held-out training rows."""
+    question = "Has the data drifted?"
+    moved = []
+    for column in columns:
+        counts = column.counts()
+        share = abs(np.diff(counts / counts.sum(1, keepdims=True), axis=0)).sum() / 2
+        if share > _MOVED_SHARE and _differ(counts, _FALSE_ALARMS / len(columns)):
+            moved.append((share, column.name))
+    details = [
+        f"{name}: {share:.0%} of rows would have to change to match training"
+        for share, name in sorted(moved, reverse=True)[:_MAX_DETAILS]
+    ]
+    usual = (novelty <= 0.95).astype(float)
+    strange = 1 - usual.mean()
     if (
-        usual.mean() < 0.85
-        and _chance_of_so_few(usual, 0.95, len(fitted.novelty.held_out)) < _CHANCE
+        strange > 0.05 + _MOVED_SHARE
+        and _chance_of_so_few(usual, 0.95, n_reference) < _FALSE_ALARMS
     ):
-        details.append(
-            f"{1 - usual.mean():.0%} of rows are among the strangest 5% by training's standard"
-        )
+        details.append(f"{strange:.0%} of rows are among the strangest 5% by training's standard")
     if details:
         return Verdict(question, "fail", "Yes.", tuple(details))
     if len(novelty) < _MIN_ROWS:
@@ -98,50 +98,17 @@ def drift(fitted: Any, cells: Tensor, novelty: NDArray[Any]) -> Verdict:
     return Verdict(question, "pass", "No. Each column is spread as it was in training.")
 
 
-def _chance_of_so_few(covered: NDArray[Any], level: float, n_calibration: int) -> float:
-    """The true coverage itself varies with the calibration rows, as a Beta distribution."""
+def _chance_of_so_few(covered: Floats, level: float, n_calibration: int) -> float:
+    """The true coverage itself varies with the calibration rows, as a Beta (Vovk 2012)."""
     shapes = level * (n_calibration + 1), (1 - level) * (n_calibration + 1)
     return float(stats.betabinom.cdf(round(covered.sum()), len(covered), *shapes))
 
 
-def _chance_of_table(table: NDArray[Any], below: float) -> bool:
-    """Whether the two rows of counts differ beyond chance. Thin bins need the exact test."""
-    if stats.chi2_contingency(table).pvalue >= below:
+def _differ(counts: NDArray[np.int64], significance: float) -> bool:
+    """Whether two rows of counts differ beyond chance. Thin bins need the exact test."""
+    if stats.chi2_contingency(counts).pvalue >= significance:
         return False
-    exact = (stats.fisher_exact(np.stack([bin_, table.sum(1) - bin_])).pvalue for bin_ in table.T)
-    return bool(
-        stats.contingency.expected_freq(table).min() >= 5 or min(exact) * table.shape[1] < below
-    )
-
-
-def _profiled(fitted: Any, cells: Tensor) -> Iterator[tuple[Any, Profile, Tensor]]:
-    columns, by_column = fitted.encoder.columns, fitted.encoder.by_column(cells)
-    for column, profile, values in zip(columns, fitted.profiles, by_column, strict=True):
-        if profile is not None:
-            yield column, profile, values[:, 0]
-
-
-def _slices(fitted: Any, cells: Tensor) -> Iterator[tuple[str, NDArray[np.bool_]]]:
-    for column, profile, values in _profiled(fitted, cells):
-        named = {"is missing or unseen": values.isnan()}
-        if isinstance(column, Category):
-            names = [*column.levels, "a rare value"]
-            named |= {f"is {names[int(code)] or 'empty'}": values == code for code in profile.marks}
-        else:
-            marks = profile.marks[1::2] if len(profile.marks) > 2 else profile.marks
-            for low, high in pairwise([-np.inf, *marks.tolist(), np.inf]):
-                ends = [
-                    f"{word} {_shown(column, end)}"
-                    for word, end in [("above", low), ("up to", high)]
-                    if np.isfinite(end)
-                ]
-                named[" and ".join(ends)] = (values > low) & (values <= high)
-        yield from (
-            (f"{column.name} {k}", rows.numpy())
-            for k, rows in named.items()
-            if rows.sum() >= _MIN_ROWS
-        )
-
-
-def _shown(column: Any, value: float) -> str:
-    return str(np.datetime64(int(value), "s"))[:10] if isinstance(column, Date) else f"{value:.6g}"
+    if stats.contingency.expected_freq(counts).min() >= 5:
+        return True
+    exact = [stats.fisher_exact([own, counts.sum(1) - own]).pvalue for own in counts.T]
+    return bool(min(exact) * len(exact) < significance)

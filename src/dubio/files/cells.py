@@ -5,19 +5,17 @@ Each distinct value is read once, so the cost follows the distinct values and no
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from pandas.api import types
 
+from dubio._base.arrays import Booleans, Floats, Labels, Positions
 from dubio.storage import storable
-
-Floats = NDArray[np.float64]
 
 _GAPS = {"", "?", "-", "--", ".", "n/a", "#n/a", "na", "n.a.", "nan", "nat", "<na>", "null"}
 _GAPS_AMONG_NUMBERS = _GAPS | {"none", "missing", "unknown", "#div/0!", "#value!", "#num!", "#ref!"}
@@ -30,10 +28,14 @@ _NUMBER = {
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _CLOCK = re.compile(r"(\d{1,2})([:.])([0-5]\d)(?:\2([0-5]\d(?:\.\d+)?))? ?([ap]m)?")
 _DOTTED_DATE = re.compile(r"(?!00)[0-3]?\d\.(0?[1-9]|1[0-2])\.\d\d")
+# Distinct texts that decide a column's style. Reading then checks every cell against it.
 _SAMPLE = 2000
+# Words are slips in a column of numbers if this share of its cells are numbers, or the second
+# share where it has many different numbers. Otherwise the numbers are taken for codes.
+_NEARLY_ALL, _MOST, _MANY_NUMBERS = 0.97, 0.8, 10
 
 
-@storable
+@storable("dialect")
 @dataclass(frozen=True)
 class Dialect:
     """How to settle what cells of text leave open.
@@ -46,7 +48,7 @@ class Dialect:
 
     decimal: str | None = None
     day_first: bool | None = None
-    missing: list[Any] = field(default_factory=list)
+    missing: Sequence[str | float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -79,12 +81,11 @@ def decimal_mark(frame: pd.DataFrame, names: Collection[str] | None = None) -> s
 
 def check_one_reading(values: pd.Series, usual: str | None = None) -> None:
     """Refuse a column that suits either decimal mark, if a cell has another mark than `usual`."""
-    texts = distinct(values)[1]
-    readings: list[Any] = [(_number(text, "."), _number(text, ",")) for text in texts]
-    if any(None in reading for reading in readings):
+    readings = {text: (_number(text, "."), _number(text, ",")) for text in distinct(values)[1]}
+    if any(None in reading for reading in readings.values()):
         return
-    for text, (one, other) in zip(texts, readings, strict=True):
-        if abs(one - other) > 0 and (usual is None or usual not in text):
+    for text, (one, other) in readings.items():
+        if one != other and pd.notna(one) and (usual is None or usual not in text):
             raise ValueError(
                 f"column {values.name!r} holds {text!r}, which reads with either decimal mark; "
                 "pass --decimal . or --decimal , (in Python, dubio.Dialect(decimal=...))"
@@ -100,7 +101,7 @@ def is_number(text: str) -> bool:
     return any(_number(text, mark) is not None for mark in ".,")
 
 
-def distinct(values: pd.Series, real: Collection[str] = ()) -> tuple[NDArray[np.intp], list[str]]:
+def distinct(values: pd.Series, real: Collection[str] = ()) -> tuple[Positions, list[str]]:
     """Each row's position among the distinct texts, or -1 for a gap; and those texts.
 
     `real` lists texts that look like gaps but are not.
@@ -120,7 +121,7 @@ def distinct(values: pd.Series, real: Collection[str] = ()) -> tuple[NDArray[np.
 
 def keys(
     values: pd.Series, *, exact_case: bool = False, real: Collection[str] = ()
-) -> tuple[NDArray[np.intp], list[str]]:
+) -> tuple[Positions, list[str]]:
     """Like `distinct`, but 3, 3.0 and " 3" are one key, as are "Red" and "red". The last is ""."""
     codes, texts = distinct(values, real)
     folded = (unicodedata.normalize("NFKC", t if exact_case else t.casefold()) for t in texts)
@@ -128,11 +129,12 @@ def keys(
     return codes, [_TRUTH.get(key, key) for key in folded] + [""]
 
 
-def tidied(values: pd.Series) -> NDArray[Any]:
+def tidied(values: pd.Series) -> Labels:
     """Each cell in its commonest spelling, or None. - beside +, and NA beside EU, are no gaps."""
     others = distinct(values)[1]
-    codes = len(others) > 1 and all(re.fullmatch("[A-Z]{2}", text) for text in others)
-    real = ["-"] * ("+" in others) + ["NA"] * codes
+    real = {"-"} if "+" in others else set()
+    if len(others) > 1 and all(re.fullmatch("[A-Z]{2}", text) for text in others):
+        real.add("NA")
     rows, texts = distinct(values, real)
     folded = keys(values, exact_case=case_matters(values), real=real)[1]
     by_count = np.bincount(rows[rows >= 0], minlength=len(texts)).argsort(kind="stable")
@@ -148,17 +150,15 @@ def case_matters(values: pd.Series) -> bool:
     return short and len(folded) < len(texts)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
     if isinstance(value, Collection) and not isinstance(value, str):
-        raise TypeError(
-            f"a cell holds {value!r}: each argument must be a string, a number or a date"
-        )
+        raise TypeError(f"a cell holds {value!r}: each argument must be a string, number or date")
     return " ".join(str(value).split())
 
 
-@storable
+@storable("number_style")
 @dataclass(frozen=True)
 class NumberStyle:
     """`grouped` says whether training's cells had thousands separators."""
@@ -169,34 +169,22 @@ class NumberStyle:
 
     def read(self, values: pd.Series, decimal: str | None = None) -> Floats:
         """`decimal` is the mark that the rest of this table uses, which may not be training's."""
-        unsure, decimal = decimal is None and not self.grouped, decimal or self.decimal
-        numbers = _plain_numbers(values, decimal)
+        numbers = _plain_numbers(values, decimal or self.decimal)
         if numbers is None:
-            if unsure:
-                check_one_reading(values, decimal)
-            codes, texts = distinct(values)
-            parsed = [_number(text, decimal) for text in texts]
-            if None in parsed:
-                other = [_number(text, "," if decimal == "." else ".") for text in texts]
-                parsed = parsed if None in other else other
-            if None in parsed:
-                refuse("numbers", values, codes == parsed.index(None))
-            numbers = np.array([*parsed, np.nan], dtype=float)[codes]
+            if decimal is None and not self.grouped:
+                check_one_reading(values, self.decimal)
+            numbers = _parsed_numbers(values, decimal or self.decimal)
         if np.isinf(numbers).any():
-            row = values.index[int(np.isinf(numbers).argmax())]
-            raise ValueError(
-                f"column {values.name!r} holds an infinite value (inf) in row {row + 1}"
-            )
-        return (
-            np.where(np.isin(numbers, self.missing), np.nan, numbers) if self.missing else numbers
-        )
+            row = values.index[int(np.isinf(numbers).argmax())] + 1
+            raise ValueError(f"column {values.name!r} holds an infinite value (inf) in row {row}")
+        if self.missing:
+            numbers = np.where(np.isin(numbers, self.missing), np.nan, numbers)
+        return numbers
 
 
 def number_style(values: pd.Series, dialect: Dialect) -> NumberStyle | None:
     """How the column writes numbers, or None if it holds something else."""
-    sentinels = [
-        _number(str(value), "," if "," in str(value) else ".") for value in dialect.missing
-    ]
+    sentinels = [_number(text, "," if "," in text else ".") for text in map(str, dialect.missing)]
     missing = [number for number in sentinels if number is not None]
     if _plain_numbers(values, dialect.decimal or ".") is not None:
         return NumberStyle(dialect.decimal or ".", missing, grouped=False)
@@ -213,10 +201,10 @@ def number_style(values: pd.Series, dialect: Dialect) -> NumberStyle | None:
     grouped = any(("," if decimal == "." else ".") in text for text in texts)
     if all(hits[decimal]) and (numeric or not texts):
         return NumberStyle(decimal, missing, grouped)
-    # A few words among many numbers are slips, which reading then names. Few numbers are codes.
     readable = np.array([*hits[decimal], False])
     share = readable[codes].sum() / (codes >= 0).sum() if sample == texts else readable.mean()
-    slips = share >= 0.97 or (share >= 0.8 and len(numeric) > 10 and readable[:-1].mean() >= 0.8)
+    varied = len(numeric) > _MANY_NUMBERS and readable[:-1].mean() >= _MOST
+    slips = share >= (_MOST if varied else _NEARLY_ALL)
     return NumberStyle(decimal, missing) if numeric and slips else None
 
 
@@ -226,27 +214,32 @@ def read_numbers(values: pd.Series, dialect: Dialect) -> Floats:
     return (number_style(values, dialect) or NumberStyle()).read(values)
 
 
-def holds_numbers(values: pd.Series, dialect: Dialect) -> bool:
-    return number_style(dialect.blanked(values), dialect) is not None
+def _parsed_numbers(values: pd.Series, decimal: str) -> Floats:
+    """By the other decimal mark, if that alone reads every cell."""
+    codes, texts = distinct(values)
+    parsed = [_number(text, decimal) for text in texts]
+    if None in parsed:
+        other = [_number(text, "," if decimal == "." else ".") for text in texts]
+        if None in other:
+            refuse("numbers", values, codes == parsed.index(None))
+        parsed = other
+    return np.array([*parsed, np.nan], dtype=float)[codes]
 
 
 def _plain_numbers(values: pd.Series, decimal: str) -> Floats | None:
     if types.is_complex_dtype(values):
-        raise ValueError(
-            f"Complex data not supported: column {values.name!r} holds complex numbers"
-        )
-    numbers: Floats | None = None
+        raise ValueError(f"Complex data not supported: column {values.name!r} holds such numbers")
     if types.is_timedelta64_dtype(values):
         values = values.dt.total_seconds()
     if types.is_numeric_dtype(values):
-        numbers = values.to_numpy(dtype=float, na_value=np.nan)
-    elif types.infer_dtype(values) in ("floating", "integer", "mixed-integer-float", "decimal"):
-        numbers = values.where(values.notna(), np.nan).to_numpy(dtype=float)
-    elif decimal == "." and isinstance(values.dtype, pd.ArrowDtype | pd.StringDtype):
+        return values.to_numpy(dtype=float, na_value=np.nan)
+    if types.infer_dtype(values) in ("floating", "integer", "mixed-integer-float", "decimal"):
+        return values.where(values.notna(), np.nan).to_numpy(dtype=float)
+    if decimal == "." and isinstance(values.dtype, pd.ArrowDtype | pd.StringDtype):
         with suppress(ValueError, TypeError, NotImplementedError):
             cast = values.astype("string[pyarrow]").replace("", None).astype("float64[pyarrow]")
-            numbers = cast.to_numpy(dtype=float, na_value=np.nan)
-    return numbers
+            return cast.to_numpy(dtype=float, na_value=np.nan)
+    return None
 
 
 def _number(text: str, decimal: str) -> float | None:
@@ -267,7 +260,7 @@ def _number(text: str, decimal: str) -> float | None:
     return float(text.replace("," if decimal == "." else ".", "").replace(",", "."))
 
 
-def refuse(kind: str, values: pd.Series, bad: NDArray[np.bool_]) -> NoReturn:
+def refuse(kind: str, values: pd.Series, bad: Booleans) -> NoReturn:
     row, cell = values.index[int(bad.argmax())] + 1, str(values[bad].iloc[0])
     raise ValueError(
         f"column {values.name!r} holds {kind}, but row {row} has {cell[:40]!r}; "

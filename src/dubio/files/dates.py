@@ -9,11 +9,12 @@ import pandas as pd
 from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
 
-from dubio.files.cells import Dialect, Floats, distinct, refuse
+from dubio._base.arrays import Floats
+from dubio.files.cells import Dialect, distinct, number_style, refuse
 from dubio.storage import storable
 
 
-@storable
+@storable("date_style")
 @dataclass(frozen=True)
 class DateStyle:
     """A `strptime` pattern. ISO 8601 is always understood as well.
@@ -32,9 +33,7 @@ class DateStyle:
             times = pd.to_datetime(values)
             if self.zone is not None and times.dt.tz is None:
                 earlier = np.ones(len(times), dtype=bool)
-                times = times.dt.tz_localize(
-                    self.zone, ambiguous=earlier, nonexistent="shift_forward"
-                )
+                times = times.dt.tz_localize(self.zone, earlier, nonexistent="shift_forward")
             return _seconds(times)
         codes, texts = distinct(values)
         seconds = self.parse(texts)
@@ -70,10 +69,17 @@ def date_style(values: pd.Series, dialect: Dialect) -> DateStyle | None:
                 "first or month first; pass --day-first or --month-first (in Python, "
                 "dubio.Dialect(day_first=...))"
             )
-        best.sort(
-            key=lambda pattern: (pattern.find("%d") < pattern.find("%m")) != dialect.day_first
-        )
+        best.sort(key=lambda own: (own.find("%d") < own.find("%m")) != dialect.day_first)
     return DateStyle(best[0]) if best else None
+
+
+def timestamps(values: pd.Series, dialect: Dialect) -> Floats:
+    """Numbers or dates, as numbers that put the rows in order."""
+    style = number_style(values, dialect) or date_style(values, dialect)
+    times = None if style is None else style.read(values)
+    if times is None or np.isnan(times).any():
+        raise ValueError(f"{values.name!r} orders the rows, so each needs a number or a date in it")
+    return times
 
 
 def _patterns(text: str) -> list[str]:
@@ -91,5 +97,5 @@ def _patterns(text: str) -> list[str]:
 
 
 def _seconds(times: pd.Series) -> Floats:
-    moments = pd.to_datetime(times, utc=True).dt.tz_localize(None).to_numpy("datetime64[us]")
-    return np.where(np.isnat(moments), np.nan, moments.astype(np.int64) / 1e6)
+    instants = pd.to_datetime(times, utc=True).dt.tz_localize(None).to_numpy("datetime64[us]")
+    return np.where(np.isnat(instants), np.nan, instants.astype(np.int64) / 1e6)

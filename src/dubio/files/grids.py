@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dubio._base.checks import listed
-from dubio.files.frames import MAX_COLUMNS
+from dubio.files.table import MAX_COLUMNS, Table, check_distinct
 
 MAX_CELL = 1_000_000
 
 
-def under_header(grids: Iterator[pd.DataFrame], source: Path) -> Iterator[pd.DataFrame]:
+def under_header(grids: Iterator[Table], source: Path) -> Iterator[Table]:
     """Find the header below any title, and leave out empty rows and unnamed empty columns."""
-    top = next(grids, pd.DataFrame())
+    first = next(grids, Table(pd.DataFrame()))
+    top = first.frame
     if top.shape[1] > MAX_COLUMNS + 1:
         raise ValueError(f"{source} has {top.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}")
     filled = _filled(top.iloc[:100]).sum(axis=1).to_numpy()
@@ -30,10 +30,8 @@ def under_header(grids: Iterator[pd.DataFrame], source: Path) -> Iterator[pd.Dat
     used = _filled(top.iloc[header:]).any().to_numpy()
     kept = [i for i, name in enumerate(names) if name or (used[i] and i < last)]
     labels = pd.Index([names[i] or f"Unnamed: {i}" for i in kept], dtype=object)
-    if labels.has_duplicates:
-        twice = listed(list(labels[labels.duplicated()].unique()))
-        raise ValueError(f"{source} has more than one column named {twice}; rename or drop one")
-    for grid in chain([top.iloc[header + 1 :]], grids):
+    check_distinct(labels, str(source))
+    for grid in chain([top.iloc[header + 1 :]], (later.frame for later in grids)):
         present = _filled(grid)
         stray = present.drop(columns=grid.columns[kept]).any(axis=1)
         if stray.any():
@@ -45,7 +43,7 @@ def under_header(grids: Iterator[pd.DataFrame], source: Path) -> Iterator[pd.Dat
         rows = present.any(axis=1)
         # With one column, or no values at all, an empty row is the only way to write a gap.
         rows |= len(kept) == 1 or ((grid.index[:1] == header + 1).any() and not rows.any())
-        yield grid.loc[rows.to_numpy()].iloc[:, kept].set_axis(labels, axis=1)
+        yield first.holding(grid.loc[rows.to_numpy()].iloc[:, kept].set_axis(labels, axis=1))
 
 
 def _filled(grid: pd.DataFrame) -> pd.DataFrame:

@@ -10,19 +10,21 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO
 from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
 
+from dubio._base.output import PathLike
 from dubio.files import cells
-from dubio.files.frames import MAX_COLUMNS
+from dubio.files.dates import date_style
 from dubio.files.grids import under_header
-from dubio.storage import PathLike
-from dubio.tabular.features import columns
+from dubio.files.table import MAX_COLUMNS, Table
 
-Frames = Generator[pd.DataFrame, None, None]
+Batches = Generator[Table, None, None]
+# A Parquet file or folder, one of its files, and some of that file's row groups.
+Piece = tuple[Path, Path, list[int]]
 
 BATCH_ROWS = 65_536
 _SNIFFED_BYTES = 8000
@@ -36,56 +38,73 @@ def read_table(path: PathLike, dialect: cells.Dialect | None = None) -> pd.DataF
 
     Columns of numbers and of dates are converted. Codes such as 007 stay text.
     """
-    frame = read_cells(path)
-    dialect = settled_dialect(frame, dialect or cells.Dialect())
-    for name in frame:
-        frame[name] = columns.typed(dialect.blanked(frame[name]), dialect)
-    return frame
+    table = read_cells(path)
+    dialect = settled_dialect(table, dialect or cells.Dialect())
+    typed = {name: _typed(dialect.blanked(own), dialect) for name, own in table.frame.items()}
+    return pd.DataFrame(typed, table.frame.index, table.frame.columns, copy=False)
 
 
-def read_cells(path: PathLike) -> pd.DataFrame:
-    return pd.concat(read_batches(path))
+def _typed(values: pd.Series, dialect: cells.Dialect) -> pd.Series:
+    """The column as numbers or dates if it holds them, and otherwise as tidy text."""
+    if isinstance(values.dtype, pd.CategoricalDtype) or values.dtype.kind in "bM":
+        return values
+    if not cells.zero_padded(values) and (style := cells.number_style(values, dialect)):
+        numbers = style.read(values)
+        if not (abs(numbers) >= 2**53).any():
+            return numbers.astype("int64") if (numbers == numbers.round()).all() else numbers
+        # Floats would change the digits of a long id.
+        is_id = values.dtype.kind in "OU" and all(t.isdecimal() for t in cells.distinct(values)[1])
+        return values if is_id or values.dtype.kind in "iuf" else numbers
+    if dates := date_style(values, dialect):
+        return pd.to_datetime(dates.read(values), unit="s").round("us")
+    return cells.tidied(values)
 
 
-def settled_dialect(frame: pd.DataFrame, dialect: cells.Dialect) -> cells.Dialect:
+def read_cells(path: PathLike) -> Table:
+    batches = list(read_batches(path))
+    return batches[0].holding(pd.concat(batch.frame for batch in batches))
+
+
+def settled_dialect(table: Table, dialect: cells.Dialect) -> cells.Dialect:
     """Semicolons go with either decimal mark, so there 1,234 needs other cells to explain it."""
-    dialect = dialect.settled(frame)
-    if dialect.decimal is None and frame.attrs.get("separator") == ";":
-        for _, values in frame.items():
+    dialect = dialect.settled(table.frame)
+    if dialect.decimal is None and table.separator == ";":
+        for _, values in table.frame.items():
             cells.check_one_reading(values)
     return dialect
 
 
-def read_batches(path: PathLike, decimal: str | None = None) -> Frames:
-    """At least one batch, with rows numbered from zero throughout. "-" is standard input.
-
-    A `decimal` mark that the user named travels with each batch.
-    """
+def read_batches(path: PathLike) -> Batches:
+    """At least one batch, with rows numbered from zero throughout. "-" is standard input."""
     source = Path(path)
     if str(path) != "-" and not source.exists():
         raise FileNotFoundError(f"there is no file at {path}")
     suffixes = {suffix.lower() for suffix in source.suffixes[-2:]}
     has_names = True
-    if source.is_dir() or source.suffix.lower() in PARQUET:
-        frames: Frames = (rows for piece in parquet_pieces(source) for rows in read_piece(*piece))
+    if is_parquet(source):
+        batches = (batch for piece in parquet_pieces(source) for batch in read_piece(*piece))
     elif not suffixes.isdisjoint(JSON_LINES):
-        frames = _json_lines(source)
+        batches = _json_lines(source)
     else:
-        frames = (_sheet if source.suffix.lower() in _WORKBOOKS else _separated)(source)
+        batches = (_sheet if source.suffix.lower() in _WORKBOOKS else _separated)(source)
         has_names = False
     start = 0
-    with closing(frames):
-        for frame in frames if has_names else under_header(frames, source):
-            frame.index = pd.RangeIndex(start, start := start + len(frame))
-            frame.attrs["decimal"] = cells.Dialect(decimal).decimal
-            yield frame
+    with closing(batches):
+        for batch in batches if has_names else under_header(batches, source):
+            batch.frame.index = pd.RangeIndex(start, start + len(batch.frame))
+            start += len(batch.frame)
+            yield batch
 
 
-def parquet_pieces(source: Path) -> list[tuple[Path, Path, list[int]]]:
+def is_parquet(source: Path) -> bool:
+    return source.is_dir() or source.suffix.lower() in PARQUET
+
+
+def parquet_pieces(source: Path) -> list[Piece]:
     """The arguments of `read_piece`: each file's row groups, joined into runs of useful size."""
     import pyarrow.dataset
 
-    pieces: list[tuple[Path, Path, list[int]]] = []
+    pieces: list[Piece] = []
     with _explained(source, "Parquet", pa.ArrowException):
         for part in sorted(pyarrow.dataset.dataset(source).get_fragments(), key=lambda f: f.path):
             each = max(BATCH_ROWS * part.num_row_groups // max(part.metadata.num_rows, 1), 1)
@@ -97,7 +116,7 @@ def parquet_pieces(source: Path) -> list[tuple[Path, Path, list[int]]]:
     return pieces
 
 
-def read_piece(source: Path, path: Path, groups: list[int]) -> Iterator[pd.DataFrame]:
+def read_piece(source: Path, path: Path, groups: list[int]) -> Batches:
     import pyarrow.parquet
 
     # Folders named key=value stand for a column that their files leave out.
@@ -109,35 +128,35 @@ def read_piece(source: Path, path: Path, groups: list[int]) -> Iterator[pd.DataF
             frame = batch.to_pandas(types_mapper=_exact_type, ignore_metadata=True)
             unnamed = frame.columns[frame.columns.str.fullmatch(r"__index_level_\d+__")]
             counters = [name for name in unnamed if frame[name].dtype.kind == "i"]
-            yield frame.drop(columns=counters).assign(**keys)
+            yield Table(frame.drop(columns=counters).assign(**keys))
 
 
-def _exact_type(kind: pa.DataType) -> Any:
+def _exact_type(kind: pa.DataType) -> pd.ArrowDtype | None:
     """Arrow's own types keep whole numbers whole beside a gap."""
-    return (
-        None if pa.types.is_dictionary(kind) or pa.types.is_timestamp(kind) else pd.ArrowDtype(kind)
-    )
+    usual = pa.types.is_dictionary(kind) or pa.types.is_timestamp(kind)
+    return None if usual else pd.ArrowDtype(kind)
 
 
-def _sheet(source: Path) -> Frames:
+def _sheet(source: Path) -> Batches:
     # openpyxl warns of styles and extensions that it skips, which hold no values.
     with _explained(source, "a workbook", Exception), warnings.catch_warnings(action="ignore"):
         grid = pd.read_excel(source, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    yield grid
+    yield Table(grid)
 
 
-def _json_lines(source: Path) -> Frames:
+def _json_lines(source: Path) -> Batches:
     with _as_text(source) as text, _explained(source, "JSON Lines", ValueError, TypeError):
-        records, names = map(json.loads, filter(str.strip, text)), None
+        records = map(json.loads, filter(str.strip, text))
+        names = None
         while (batch := list(islice(records, BATCH_ROWS))) or names is None:
             frame = pd.DataFrame(batch, dtype=object)
             if names is not None and len(late := frame.columns.difference(names)):
                 raise ValueError(f"the key {late[0]!r} first appears after row {BATCH_ROWS:,}")
             names = frame.columns if names is None else names
-            yield frame.reindex(columns=names)
+            yield Table(frame.reindex(columns=names))
 
 
-def _separated(source: Path) -> Frames:
+def _separated(source: Path) -> Batches:
     """Every line, the header among them, so that no guess can skip a row."""
     from clevercsv import Detector
 
@@ -150,13 +169,13 @@ def _separated(source: Path) -> Frames:
         width = min(max(line.count(separator) for line in lines) + 2, MAX_COLUMNS + 2)
         text.seek(0)
         options = {"dtype": "string[pyarrow]", "na_filter": False, "skip_blank_lines": False}
-        for frame in pd.read_csv(
+        frames = pd.read_csv(
             text, sep=separator, names=range(width), chunksize=BATCH_ROWS, **options
-        ):
+        )
+        for frame in frames:
             if not isinstance(frame.index, pd.RangeIndex) or frame.shape[1] > MAX_COLUMNS + 1:
                 raise ValueError(f"{source} has too many columns; the limit is {MAX_COLUMNS:,}")
-            frame.attrs["separator"] = separator
-            yield frame
+            yield Table(frame, separator=separator)
 
 
 @contextmanager

@@ -4,19 +4,21 @@ import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyarrow import compute
 
+from dubio._base.arrays import Booleans
+from dubio._base.output import PathLike, replacing
 from dubio.files import cells
 from dubio.files.reading import JSON_LINES, PARQUET
-from dubio.storage import PathLike, replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _PLAIN_NUMBER = r"^[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?$"
+_DATE_FORMAT = "yyyy-mm-dd hh:mm:ss"
 _SHEET_ROWS, _SHEET_CELL = 1_048_575, 32_767
 
 
@@ -43,7 +45,7 @@ def _write_text(draft: Path, frames: Iterable[pd.DataFrame], suffixes: set[str])
         if suffixes.isdisjoint(JSON_LINES):
             _write_separated(file, frames, "\t" if ".tsv" in suffixes else ",")
             return
-        options: Any = {"lines": True, "double_precision": 15, "date_format": "iso"}
+        options = {"lines": True, "double_precision": 15, "date_format": "iso"}
         for frame in filter(len, frames):
             file.write(frame.to_json(orient="records", **options).encode())
 
@@ -70,13 +72,12 @@ def _write_separated(file: IO[bytes], frames: Iterable[pd.DataFrame], separator:
 def _as_cells(values: pd.Series) -> pa.Array:
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
-    if values.dtype.kind in "iuf":
-        numbers = values.to_numpy(float, na_value=0)
+    if values.dtype.kind in "iu":
+        return pa.array(values)
+    if values.dtype.kind == "f":
         # Ids kept as floats would otherwise be written with an exponent.
-        whole = (
-            values.dtype.kind == "f"
-            and ((numbers == numbers.round()) & (abs(numbers) < 2**53)).all()
-        )
+        numbers = values.to_numpy(float, na_value=0)
+        whole = ((numbers == numbers.round()) & (abs(numbers) < 2**53)).all()
         return pa.array(values).cast(pa.int64()) if whole else pa.array(values)
     if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.kind in "OSV":
         values = pd.Series([_as_json(cell) for cell in pa.array(values).to_pylist()], dtype=object)
@@ -90,14 +91,14 @@ def _as_cells(values: pd.Series) -> pa.Array:
     return pa.array(escaped, pa.string())
 
 
-def _as_json(cell: Any) -> Any:
+def _as_json(cell: object) -> object:
     """Lists and records in full, and bytes in hexadecimal."""
     if isinstance(cell, list | dict):
         return json.dumps(cell, default=str, ensure_ascii=False)
     return cell.hex() if isinstance(cell, bytes) else cell
 
 
-def _matches(texts: pa.Array, pattern: str) -> Any:
+def _matches(texts: pa.Array, pattern: str) -> Booleans:
     found = compute.match_substring_regex(texts, pattern).fill_null(False)
     return np.array(found.to_numpy(zero_copy_only=False))
 
@@ -123,9 +124,7 @@ def _write_parquet(draft: Path, frames: Iterable[pd.DataFrame]) -> None:
 
 def _one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
     """A workbook's column can mix numbers and text, which Parquet's cannot."""
-    loose = {
-        name: values.replace("", None) for name, values in frame.items() if values.dtype == object
-    }
+    loose = {name: own.replace("", None) for name, own in frame.items() if own.dtype == object}
     for name, values in loose.items():
         if pd.api.types.infer_dtype(values) in ("mixed", "mixed-integer", "empty"):
             loose[name] = values.astype("string")
@@ -135,14 +134,14 @@ def _one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
 def _write_sheet(draft: Path, frame: pd.DataFrame) -> None:
     if len(frame) > _SHEET_ROWS:
         raise ValueError(
-            f"a sheet holds {_SHEET_ROWS:,} rows, not {len(frame):,}: write Parquet or CSV"
+            f"a sheet holds {_SHEET_ROWS:,} rows, not {len(frame):,}: use CSV or Parquet"
         )
     from xlsxwriter import Workbook
 
     options = {
         "constant_memory": True,
         "remove_timezone": True,
-        "default_date_format": "yyyy-mm-dd hh:mm:ss",
+        "default_date_format": _DATE_FORMAT,
     }
     with Workbook(draft, options) as book:
         sheet = book.add_worksheet()
@@ -150,7 +149,7 @@ def _write_sheet(draft: Path, frame: pd.DataFrame) -> None:
             for column, value in enumerate(record):
                 if isinstance(value, str) and len(value) > _SHEET_CELL:
                     raise ValueError(
-                        f"row {row} has a cell too long for a sheet: write Parquet or CSV"
+                        f"row {row} has a cell too long for a sheet: use CSV or Parquet"
                     )
                 if isinstance(value, str | list | dict) or value in (float("inf"), -float("inf")):
                     sheet.write_string(row, column, str(value))

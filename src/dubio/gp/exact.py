@@ -34,7 +34,7 @@ def evidence(prior: Prior, x: Tensor, y: Tensor, noise_shape: Tensor) -> float:
 
 def held_out(posterior: Posterior, y: Tensor, parts: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's latent mean and variance given every part but its own, without refitting."""
-    noise, weights = 1 / posterior.evidence[0], posterior.weights[0, 0]
+    noise, weights = 1 / posterior.precisions[0], posterior.weights[0, 0]
     inverse = torch.cholesky_inverse(posterior.factor()[0] * noise.sqrt()[:, None])
     mean, variance = torch.empty_like(y), torch.empty_like(y)
     for part in parts.unique():

@@ -16,21 +16,32 @@ class Posterior(nn.Module):
 
         mean = prior mean + weights . k        variance = prior variance - |R k|^2
 
-    `weights` is `[S, C, n]`. `evidence` holds the precisions `[C, n]` of one Gaussian observation
-    at each point, from which R follows; or R itself, `[C, n, n]`.
+    `weights` is `[S, C, n]`. R is given as `root`, `[C, n, n]`, or follows from the `precisions`,
+    `[C, n]`, of one Gaussian observation at each point.
     """
 
     points: Tensor
     weights: Tensor
-    evidence: Tensor
+    precisions: Tensor
+    root: Tensor
     sized_by_data = True
 
-    def __init__(self, prior: Prior, points: Tensor, weights: Tensor, evidence: Tensor) -> None:
+    def __init__(
+        self,
+        prior: Prior,
+        points: Tensor,
+        weights: Tensor,
+        precisions: Tensor | None = None,
+        root: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.prior = prior
         self.register_buffer("points", points.contiguous())
         self.register_buffer("weights", weights.contiguous())
-        self.register_buffer("evidence", evidence.contiguous())
+        for name, values in {"precisions": precisions, "root": root}.items():
+            self.register_buffer(
+                name, points.new_empty(0) if values is None else values.contiguous()
+            )
         self._factor: Tensor | None = None
 
     def forward(self, x: Tensor) -> Latent:
@@ -54,14 +65,14 @@ class Posterior(nn.Module):
         return Latent.cat([self(rows) for rows in x.split(512)])
 
     def _explained(self, cross: Tensor) -> Tensor:
-        if self.evidence.ndim == 3:
-            return self.evidence @ cross
-        return solve_lower(self.factor(), self.evidence.sqrt()[..., None] * cross)
+        if self.root.numel():
+            return self.root @ cross
+        return solve_lower(self.factor(), self.precisions.sqrt()[..., None] * cross)
 
     def factor(self) -> Tensor:
         """Built on first use, so that a file holds n numbers for it and not n^2."""
         if self._factor is None or self._factor.device != self.points.device:
-            self._factor = site_factor(self.prior.covariance(self.points), self.evidence)
+            self._factor = site_factor(self.prior.covariance(self.points), self.precisions)
         return self._factor
 
 

@@ -11,7 +11,6 @@ from dubio._base.checks import check_choice
 from dubio.kernels import Kernel, Matern
 
 _CELLS_PER_BLOCK = 1 << 17
-_LEAST_NOISE = 1e-10
 
 
 class Trend(nn.Module):
@@ -43,6 +42,9 @@ class Prior(nn.Module):
     """Holds copies of the kernel and the mean. `noise` is a fixed standard deviation, or None."""
 
     scale: Tensor
+    # Of the targets' variance. It keeps the covariance of noiseless data invertible.
+    min_noise_share = 1e-10
+    saved_settings = ("min_noise_share",)
 
     def __init__(
         self, x: Tensor, y: Tensor, kernel: Kernel | None, mean: Any, noise: float | None = None
@@ -64,7 +66,7 @@ class Prior(nn.Module):
 
     @property
     def noise_variance(self) -> Tensor:
-        return self.log_noise.exp() + _LEAST_NOISE * self.scale
+        return self.log_noise.exp() + self.min_noise_share * self.scale
 
     def covariance(self, x: Tensor) -> Tensor:
         """The kernel matrix, without gradients. Built a block at a time, which stays in cache."""

@@ -40,12 +40,12 @@ def search(
     *,
     tolerance: float = 0.01,
     fine: bool = True,
-    pull: float = 0.0,
+    prior_precision: float = 0.0,
     deadline: float = math.inf,
 ) -> None:
     """Set the parameters of `module`, which holds `kernel`. `tolerance` is in nats.
 
-    `fine` adds starts at short length scales. `pull` keeps the result nearer to the start. The
+    `fine` adds starts at short length scales. `prior_precision` keeps the result nearer to the start. The
     search stops at the `deadline`, a reading of `time.monotonic`.
     """
     sizes = [len(x)]
@@ -66,18 +66,24 @@ def search(
     periods = {p for name, p in module.named_parameters() if name.endswith("log_period")}
     strides = _vector([torch.full_like(p, 1e-6 if p in periods else 10) for p in parameters])
     climb = _Climb(parameters, evidence, first, strides, deadline)
-    tries = [climb(order[: sizes[0]], start, None, pull=0.1, tolerance=0.1) for start in starts]
+    tries = [
+        climb(order[: sizes[0]], start, None, prior_precision=0.1, tolerance=0.1)
+        for start in starts
+    ]
     _, best, curvature = min(tries, key=lambda result: result[0])
     for before, size in pairwise(sizes[:-1]):
         _, best, curvature = climb(order[:size], best, curvature, before / size, 0.1, 0.2)
     growth = sizes[-2] / sizes[-1] if len(sizes) > 1 else 1.0
-    _assign(parameters, climb(order.sort().values, best, curvature, growth, pull, tolerance)[1])
+    _assign(
+        parameters,
+        climb(order.sort().values, best, curvature, growth, prior_precision, tolerance)[1],
+    )
     module.zero_grad()
 
 
 @dataclass(frozen=True)
 class _Climb:
-    """BFGS. `pull` is the precision of a prior that keeps a few rows from switching inputs off."""
+    """BFGS. `prior_precision` is the precision of a prior that keeps a few rows from switching inputs off."""
 
     parameters: Sequence[Tensor]
     evidence: Evidence
@@ -91,7 +97,7 @@ class _Climb:
         start: Any,
         inverse_hessian: Any,
         shrink: float = 1.0,
-        pull: float = 0.0,
+        prior_precision: float = 0.0,
         tolerance: float = 0.01,
     ) -> tuple[float, Any, Any]:
         from scipy.optimize import minimize
@@ -118,7 +124,7 @@ class _Climb:
         found = minimize(
             self._loss,
             start,
-            (rows, pull),
+            (rows, prior_precision),
             method,
             jac=True,
             callback=stop_when_flat,
@@ -126,7 +132,7 @@ class _Climb:
         )
         return found.fun, found.x, found.hess_inv if dense else None
 
-    def _loss(self, vector: Any, rows: Tensor, pull: float) -> tuple[float, Any]:
+    def _loss(self, vector: Any, rows: Tensor, prior_precision: float) -> tuple[float, Any]:
         offset = vector - self.centre
         inside = offset.clip(-2 * _REACH, 2 * _REACH)
         _assign(self.parameters, self.centre + inside)
@@ -136,8 +142,8 @@ class _Climb:
             value = self.evidence(rows)
         gradient = _vector([p.grad for p in self.parameters if p.grad is not None])
         beyond = offset - offset.clip(-_REACH, _REACH)
-        loss = (beyond @ beyond + pull * offset @ offset) / 2 - value
-        return loss, beyond + pull * offset - gradient * (inside == offset)
+        loss = (beyond @ beyond + prior_precision * offset @ offset) / 2 - value
+        return loss, beyond + prior_precision * offset - gradient * (inside == offset)
 
 
 def _ordered(x: Tensor) -> Tensor:

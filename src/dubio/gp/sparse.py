@@ -39,10 +39,10 @@ def inducing_points(x: Tensor, count: int, lengthscale: Tensor | None = None) ->
     return points * unit + centre
 
 
-def whitener(kernel: Kernel, points: Tensor) -> Tensor:
+def whitener(kernel: Kernel, points: Tensor, jitter: float = JITTER) -> Tensor:
     """The factor L of the points' covariance. Under the prior, L^-1 u is standard normal."""
     covariance = kernel(points, points)
-    return cholesky(covariance + JITTER * covariance.diagonal().mean() * eye_like(covariance))
+    return cholesky(covariance + jitter * covariance.diagonal().mean() * eye_like(covariance))
 
 
 def fit_prior(
@@ -88,7 +88,7 @@ def from_whitened(
     inverse = solve_lower(factor, eye_like(factor))
     values, vectors = torch.linalg.eigh(eye_like(factor) - covariances)
     root = (vectors * values.clamp(min=0).sqrt()[:, None]).mT @ inverse
-    return Posterior(prior, points, (means @ inverse)[None], root)
+    return Posterior(prior, points, (means @ inverse)[None], root=root)
 
 
 def _collapse(

@@ -33,19 +33,19 @@ _JACOBIAN_CELLS = 1 << 24
 class Block(nn.Module):
     """Eigenvalues `[rows, columns]`. An empty basis is the identity.
 
-    `places` gives each weight's position among all the network's, in the order of `parameters()`.
+    `positions` gives each weight's position among all the network's, in the order of `parameters()`.
     """
 
     values: Tensor
     left: Tensor
     right: Tensor
-    places: Tensor
+    positions: Tensor
     sized_by_data = True
 
     def __init__(self, values: Tensor | None = None, **parts: Tensor) -> None:
         super().__init__()
         self.register_buffer("values", torch.empty(0) if values is None else values.clamp(min=0))
-        for name in ("left", "right", "places"):
+        for name in ("left", "right", "positions"):
             self.register_buffer(name, parts.get(name, torch.empty(0)).contiguous())
 
     @classmethod
@@ -60,7 +60,7 @@ class Block(nn.Module):
 
     def rotated(self, gradients: Tensor) -> Tensor:
         """`[..., all weights]` as `[..., rows, columns]` in the eigenbasis."""
-        own = gradients[..., self.places] if self.places.numel() else gradients
+        own = gradients[..., self.positions] if self.positions.numel() else gradients
         own = own.reshape(*gradients.shape[:-1], *self.values.shape)
         own = self.left.T.to(own) @ own if self.left.numel() else own
         return own @ self.right.to(own) if self.right.numel() else own
@@ -224,13 +224,13 @@ def kronecker_blocks(
                 sums[layer][0] += (rows.T @ rows).double()
     if not sums:
         raise ValueError("structure='kron' needs nn.Linear or nn.Conv2d layers; use 'diagonal'")
-    places = _places(network)
+    positions = _positions(network)
     blocks = []
     for layer, parts in sums.items():
         outputs, inputs, count = map(summed, parts)
-        index = torch.cat([places[p].reshape(len(outputs), -1) for p in layer.parameters()], 1)
+        index = torch.cat([positions[p].reshape(len(outputs), -1) for p in layer.parameters()], 1)
         blocks.append(
-            Block.kronecker(outputs, inputs / count, places=index.flatten().to(outputs.device))
+            Block.kronecker(outputs, inputs / count, positions=index.flatten().to(outputs.device))
         )
     return blocks
 
@@ -254,7 +254,7 @@ def _patches(layer: Any, inputs: Tensor) -> Tensor:
     return functional.pad(inputs.flatten(0, -2), (0, int(layer.bias is not None)), value=1)
 
 
-def _places(network: nn.Module) -> dict[Tensor, Tensor]:
+def _positions(network: nn.Module) -> dict[Tensor, Tensor]:
     parameters = list(network.parameters())
     ranges = torch.arange(count_weights(network)).split([p.numel() for p in parameters])
     return dict(zip(parameters, ranges, strict=True))

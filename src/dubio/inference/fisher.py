@@ -48,7 +48,9 @@ class Fisher:
         matrix = self.estimates.new_zeros(len(self.estimates), len(self.estimates))
         for block in self.blocks:
             basis = torch.kron(block.left.contiguous(), block.right.contiguous())
-            matrix[block.places[:, None], block.places] = basis * block.values.flatten() @ basis.T
+            matrix[block.positions[:, None], block.positions] = (
+                basis * block.values.flatten() @ basis.T
+            )
         return matrix
 
     @property
@@ -78,7 +80,7 @@ class Fisher:
             left, right = block.left.square(), block.right.square()
             own = left @ block.values.reciprocal().masked_fill(flat, 0) @ right.T
             lost = left @ flat.to(left) @ right.T > 1e-8
-            variances[block.places] = own.masked_fill(lost, torch.inf).flatten()
+            variances[block.positions] = own.masked_fill(lost, torch.inf).flatten()
         return variances.sqrt()
 
     def confidence_intervals(self, level: float = 0.95) -> Tensor:

@@ -14,21 +14,26 @@ from dubio.gp.posterior import Posterior, check_exact_size
 from dubio.gp.prior import Prior
 from dubio.gp.search import search, spread_of
 from dubio.kernels import RBF, Kernel
-from dubio.likelihoods.base import raw_scale
+from dubio.likelihoods.base import MIN_STD, raw_scale
 from dubio.model import Model
 from dubio.nn.wrapper import Wrapper
 from dubio.predictive.classification import check_positions
 from dubio.predictive.latent import Latent
+from dubio.storage import storable
 
 _NOISE_ROUNDS = 3
 _CLASS_VARIANCE = 4.0
 _CHAINS, _SWEEPS = 512, 60
 
 
+@storable("wrapper.gp")
 class GaussianProcess(Wrapper):
     """The network of a GP model. With `log_noise`, its second output is the noise's raw scale."""
 
     log_evidence: Tensor
+    needs_network = False
+    min_std = MIN_STD
+    saved_settings = ("min_std",)
 
     def __init__(
         self, posterior: Posterior, log_evidence: float, log_noise: Posterior | None = None
@@ -67,7 +72,7 @@ class GaussianProcess(Wrapper):
         if self.log_noise is None:
             return latent
         variance = self.posterior.prior.noise_variance * self.log_noise(x).mean.exp()
-        raw, draw = raw_scale(variance.sqrt()), latent.jointly
+        raw, draw = raw_scale(variance.sqrt(), self.min_std), latent.jointly
         assert draw is not None
         return Latent(
             torch.cat([latent.mean, raw], -1),
@@ -131,7 +136,7 @@ def regress(
     shape: Tensor,
     inducing: int | None,
     optimize: bool = True,
-    pull: float = 0.0,
+    prior_precision: float = 0.0,
     deadline: float = math.inf,
 ) -> tuple[Posterior, float]:
     """The posterior and the log evidence, or its bound. `shape` multiplies each row's noise."""
@@ -142,10 +147,16 @@ def regress(
         def evidence(rows: Tensor) -> float:
             return exact.evidence(prior, x[rows], y[rows], shape[rows])
 
-        options: Any = {"tolerance": 0.01 + pull, "pull": pull, "deadline": deadline}
+        options: Any = {
+            "tolerance": 0.01 + prior_precision,
+            "prior_precision": prior_precision,
+            "deadline": deadline,
+        }
         search(prior, prior.kernel, evidence, x, float(prior.scale), **options)
     else:
-        sparse.fit_prior(prior, x, y, shape, inducing, pull=pull, deadline=deadline)
+        sparse.fit_prior(
+            prior, x, y, shape, inducing, prior_precision=prior_precision, deadline=deadline
+        )
     if inducing is None:
         return exact.condition(prior, x, y, shape)
     points = sparse.inducing_points(x, inducing, getattr(prior.kernel, "lengthscale", None))
@@ -190,7 +201,7 @@ def class_prior(
     link: str,
     inference: str,
     optimize: bool = True,
-    pull: float = 0.0,
+    prior_precision: float = 0.0,
     deadline: float = math.inf,
 ) -> Prior:
     prior = Prior(x, signs[0], kernel, "zero", noise=1.0)
@@ -204,7 +215,11 @@ def class_prior(
         return last.log_evidence
 
     if optimize:
-        options: Any = {"tolerance": 0.01 + pull, "pull": pull, "deadline": deadline}
+        options: Any = {
+            "tolerance": 0.01 + prior_precision,
+            "prior_precision": prior_precision,
+            "deadline": deadline,
+        }
         search(prior, prior.kernel, evidence, x, _CLASS_VARIANCE, fine=False, **options)
     else:
         prior.kernel.adapt(spread_of(x), _CLASS_VARIANCE)

@@ -19,10 +19,12 @@ from dubio.likelihoods import Categorical, Likelihood, Normal
 from dubio.model import Model
 from dubio.nn.wrapper import Wrapper
 from dubio.predictive.latent import Latent
+from dubio.storage import storable
 
 _ROWS_PER_PRODUCT = 1024
 
 
+@storable("wrapper.laplace")
 class Linearised(Wrapper):
     """A network whose weights, those of `layer` or else all, have a Gaussian posterior."""
 

@@ -16,11 +16,12 @@ from dubio._base.checks import as_tensor, check_choice
 from dubio._base.randomness import private_randomness
 from dubio.inference import curvature, samplers
 from dubio.inference.features import can_vectorise
-from dubio.likelihoods.base import raw_scale
+from dubio.likelihoods.base import MIN_STD, raw_scale
 from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import Model
 from dubio.nn import Stacked
 from dubio.nn.wrapper import Wrapper
+from dubio.storage import storable
 
 _HMC_WORK = 20_000_000
 _BATCH, _THIN, _MAX_LEAPS = 256, 10, 32
@@ -69,6 +70,7 @@ class Flat:
         return dict(zip(self.weights, shaped, strict=True))
 
 
+@storable("wrapper.mcmc")
 class Sampled(Stacked, Wrapper):
     """A network under each of many draws of its weights.
 
@@ -76,14 +78,16 @@ class Sampled(Stacked, Wrapper):
     """
 
     samples: Tensor
-    mixing: Tensor
+    convergence: Tensor
     sized_by_data = True
+    min_std = MIN_STD
+    saved_settings = ("min_std",)
 
     def __init__(self, network: nn.Module, samples: Tensor) -> None:
         super().__init__()
         self.network = network
         self.register_buffer("samples", samples)
-        self.register_buffer("mixing", torch.zeros(2, dtype=torch.float64))
+        self.register_buffer("convergence", torch.zeros(2, dtype=torch.float64))
 
     @classmethod
     def around(cls, network: nn.Module) -> "Sampled":
@@ -91,7 +95,7 @@ class Sampled(Stacked, Wrapper):
 
     @property
     def diagnostics(self) -> Diagnostics:
-        return Diagnostics(*self.mixing.tolist())
+        return Diagnostics(*self.convergence.tolist())
 
     def forward(self, x: batches.Inputs) -> Tensor:
         flat = Flat(self.network)
@@ -109,7 +113,8 @@ class Sampled(Stacked, Wrapper):
             return output
         output = output[..., None] if output.ndim == 2 else output
         return torch.cat(
-            [output, raw_scale(self.samples[:, None, size:].exp()).expand_as(output)], -1
+            [output, raw_scale(self.samples[:, None, size:].exp(), self.min_std).expand_as(output)],
+            -1,
         )
 
 
@@ -166,7 +171,9 @@ def sample_posterior(
         ).flatten(0, 1)
         members = result.predict(batches.take(x, torch.randperm(len(y))[:32])).members
     diagnostics = Diagnostics.of(members.unflatten(0, (draws, chains)))
-    wrapper.mixing = wrapper.mixing.new_tensor([diagnostics.r_hat, diagnostics.effective_size])
+    wrapper.convergence = wrapper.convergence.new_tensor(
+        [diagnostics.r_hat, diagnostics.effective_size]
+    )
     if diagnostics.complaint:
         warnings.warn(f"{diagnostics.complaint}; raise draws and warmup", stacklevel=2)
     return result

@@ -20,8 +20,6 @@ from torch.nn.functional import logsigmoid
 from dubio._base.linalg import eye_like
 from dubio.predictive import ClassPredictive
 
-# Keeps the best hypothesis finite where the classes can be separated, and is otherwise unseen.
-_RIDGE = 1e-9
 _MAX_ITERATIONS = 200
 _CELLS_PER_PASS = 1 << 20
 
@@ -77,9 +75,9 @@ def approximate_plausibility(predictive: ClassPredictive) -> Plausibility:
     return Plausibility((log_odds / 2).tanh().numpy(), approximate=True)
 
 
-def most_likely(design: Tensor, signs: Tensor) -> Tensor:
+def most_likely(design: Tensor, signs: Tensor, ridge: float) -> Tensor:
     """The weights of logistic regression, for labels of +1 and -1."""
-    likelihood, weights = _Logistic(design, signs), design.new_zeros(1, design.shape[1])
+    likelihood, weights = _Logistic(design, signs, ridge), design.new_zeros(1, design.shape[1])
     for _ in range(_MAX_ITERATIONS):
         value, slope, curvature = likelihood.expand(weights)
         step = torch.linalg.solve(curvature, slope)
@@ -89,9 +87,11 @@ def most_likely(design: Tensor, signs: Tensor) -> Tensor:
     return weights[0]
 
 
-def logistic_support(design: Tensor, signs: Tensor, best: Tensor, queries: Tensor) -> Tensor:
+def logistic_support(
+    design: Tensor, signs: Tensor, best: Tensor, queries: Tensor, ridge: float
+) -> Tensor:
     """The support for +1 at each query, on the profile likelihood. For -1, negate the query."""
-    likelihood = _Logistic(design, signs)
+    likelihood = _Logistic(design, signs, ridge)
     size = max(_CELLS_PER_PASS // max(len(design), design.shape[1] ** 2), 16)
     return torch.cat([_profile(likelihood, best, rows) for rows in queries.split(size)])
 
@@ -125,14 +125,15 @@ def _profile(likelihood: "_Logistic", best: Tensor, queries: Tensor) -> Tensor:
 class _Logistic:
     """The log-likelihood of many weight vectors `[R, d]` at once."""
 
-    def __init__(self, design: Tensor, signs: Tensor) -> None:
+    def __init__(self, design: Tensor, signs: Tensor, ridge: float) -> None:
+        self.ridge = ridge
         self.signed = design * signs[:, None]
         self.upper: Any = tuple(torch.triu_indices(design.shape[1], design.shape[1]))
         small = len(design) * len(self.upper[0]) <= 64 * _CELLS_PER_PASS
         self.products = design[:, self.upper[0]] * design[:, self.upper[1]] if small else None
 
     def value(self, weights: Tensor) -> Tensor:
-        return logsigmoid(weights @ self.signed.T).sum(1) - _RIDGE * weights.square().sum(1) / 2
+        return logsigmoid(weights @ self.signed.T).sum(1) - self.ridge * weights.square().sum(1) / 2
 
     def expand(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The value, the slope, and minus the second derivative."""
@@ -143,8 +144,8 @@ class _Logistic:
         else:
             curvature = weights.new_empty(*weights.shape, weights.shape[1])
             curvature[:, *self.upper] = curvature[:, *self.upper[::-1]] = bends @ self.products
-        slope = missed @ self.signed - _RIDGE * weights
-        return self.value(weights), slope, curvature + _RIDGE * eye_like(curvature)
+        slope = missed @ self.signed - self.ridge * weights
+        return self.value(weights), slope, curvature + self.ridge * eye_like(curvature)
 
     def climb(self, weights: Tensor, step: Tensor, value: Tensor, tilt: Tensor) -> Tensor:
         """Halve each step until it raises the value plus tilt . weights."""

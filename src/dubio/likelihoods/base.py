@@ -15,6 +15,7 @@ from dubio.predictive.latent import Latent, even_noise
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.target_map import TargetMap
 
+# The floor under every scale. It keeps a perfect fit from having an infinite density.
 MIN_STD = 1e-5
 _TRAINING_DRAWS = 8
 
@@ -35,6 +36,17 @@ class Information:
 
 class Likelihood(nn.Module, ABC):
     """Subclass `RegressionLikelihood` for a new distribution of numbers."""
+
+    min_std = MIN_STD
+    # How many draws stand in for a Gaussian belief. Each costs a pass over all of a row's outputs,
+    # so rows with more than `max_narrow_outputs` get fewer.
+    latent_draws, wide_latent_draws, max_narrow_outputs = 256, 64, 32
+    saved_settings: tuple[str, ...] = (
+        "min_std",
+        "latent_draws",
+        "wide_latent_draws",
+        "max_narrow_outputs",
+    )
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -61,7 +73,12 @@ class Likelihood(nn.Module, ABC):
         return self.log_prob(outputs.flatten(0, 1), y).unflatten(0, outputs.shape[:2]).mean(0)
 
     def latent_predictive(self, latent: Latent) -> Predictive:
-        return self.predictive(latent.draws())
+        return self.predictive(self.draws_from(latent))
+
+    def draws_from(self, latent: Latent) -> Tensor:
+        """Outputs `[S, N, P]` that stand in for a Gaussian belief about them."""
+        narrow = latent.mean.shape[-1] <= self.max_narrow_outputs
+        return latent.draws(self.latent_draws if narrow else self.wide_latent_draws)
 
     def information(self, output: Tensor) -> Information:
         """For outputs `[N, P]`. Laplace's method and the expected Fisher need it."""
@@ -128,14 +145,14 @@ def output_axis(output: Tensor) -> int:
     return 2 if output.ndim >= 5 else output.ndim - 1
 
 
-def positive(raw: Tensor) -> Tensor:
+def positive(raw: Tensor, min_std: float) -> Tensor:
     """Exponential for small values and linear for large, so that it cannot overflow."""
-    return functional.softplus(raw) + MIN_STD
+    return functional.softplus(raw) + min_std
 
 
-def raw_scale(std: Tensor) -> Tensor:
+def raw_scale(std: Tensor, min_std: float) -> Tensor:
     """The inverse of `positive`."""
-    above = (std - MIN_STD).clamp(min=1e-12)
+    above = (std - min_std).clamp(min=1e-12)
     return above + (-(-above).expm1()).log()
 
 

@@ -12,8 +12,10 @@ from dubio.likelihoods.base import Information, Likelihood, output_axis, per_row
 from dubio.predictive import ClassPredictive
 from dubio.predictive.classification import check_positions
 from dubio.predictive.latent import even_noise
+from dubio.storage import storable
 
 
+@storable("likelihood.categorical")
 class Categorical(Likelihood):
     """The network gives K logits, or one for two classes. For images they are the channels."""
 
@@ -41,6 +43,7 @@ class Categorical(Likelihood):
         check_positions(y, self.logits(torch.zeros(n_outputs)).shape[-1])
 
 
+@storable("likelihood.one_against_rest")
 class OneAgainstRest(Categorical):
     """Each output is one class's log-odds or probit against the rest. They are then normalised."""
 
@@ -63,6 +66,7 @@ class OneAgainstRest(Categorical):
         return Information((2 * log_density - self.logits(output).sum(-1, keepdim=True)).exp())
 
 
+@storable("likelihood.bernoulli")
 class Bernoulli(OneAgainstRest):
     """An outcome of 0 or 1. The network gives the logit of 1, or with `link` its probit."""
 
@@ -75,6 +79,7 @@ class Bernoulli(OneAgainstRest):
         return super().logits(output)
 
 
+@storable("likelihood.noisy_logits")
 class NoisyLogits(Categorical):
     """K logits, then K raw scales of Gaussian noise on them (Kendall and Gal 2017).
 
@@ -89,7 +94,7 @@ class NoisyLogits(Categorical):
         if output.shape[-1] % 2:
             raise ValueError(f"NoisyLogits() reads two outputs a class; got {output.shape[-1]}")
         mean, raw = output[..., None, :].chunk(2, -1)
-        noisy = mean + positive(raw) * even_noise(self.draws, mean.shape[-1]).to(mean)
+        noisy = mean + positive(raw, self.min_std) * even_noise(self.draws, mean.shape[-1]).to(mean)
         return super().logits(noisy).log_softmax(-1).logsumexp(-2)
 
     information = Likelihood.information

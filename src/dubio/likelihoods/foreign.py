@@ -13,6 +13,10 @@ from dubio.predictive.foreign import ForeignPredictive, unwrapped
 
 
 class FromLayer(Likelihood):
+    # For a distribution without a CDF. Quantiles err by about one over the root of this.
+    quantile_draws = 4000
+    saved_settings = (*Likelihood.saved_settings, "quantile_draws")
+
     def __init__(self, layer: DistributionLambda) -> None:
         super().__init__()
         self._layer = (layer,)  # The network owns the layer's parameters.
@@ -37,7 +41,7 @@ class FromLayer(Likelihood):
             odds = made.logits.squeeze(-1) if made.logits.ndim > 1 else made.logits
             logits = torch.stack([torch.zeros_like(odds), odds], -1)
         else:
-            return ForeignPredictive.of(output, self.layer.distribution, output.dtype)
+            return ForeignPredictive.of(output, self.layer.distribution, self.quantile_draws)
         return ClassPredictive(logits.unflatten(0, output.shape[:2]), dtype=output.dtype)
 
     def check_support(self, output: Tensor, y: Tensor) -> None:

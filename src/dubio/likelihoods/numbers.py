@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from dubio._base.checks import check_choice
 from dubio.likelihoods.base import (
-    MIN_STD,
     Information,
     RegressionLikelihood,
     per_row,
@@ -20,10 +19,9 @@ from dubio.predictive.base import widened
 from dubio.predictive.latent import Latent
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.target_map import TargetMap
+from dubio.storage import storable
 
 Scale = Literal["predicted", "learned"] | float
-
-_NARROWEST_SHARE = 0.05
 
 
 class MeanAndScale(RegressionLikelihood):
@@ -65,7 +63,7 @@ class MeanAndScale(RegressionLikelihood):
     def _mean_and_std(self, output: Tensor) -> tuple[Tensor, Tensor]:
         if self.scale == "predicted":
             mean, raw = self._split(output, 2).unbind(1)
-            return mean, positive(raw)
+            return mean, positive(raw, self.min_std)
         mean = self._split(output, 1)[:, 0]
         if not isinstance(self.scale, str):
             return mean, torch.full_like(mean, self.scale)
@@ -74,9 +72,10 @@ class MeanAndScale(RegressionLikelihood):
                 f"the network gives {output.shape[-1]} outputs, but {self!r} learns "
                 f"{len(self.log_std)} scale(s); pass n_targets={output.shape[-1]}"
             )
-        return mean, (self.log_std.to(mean).exp() + MIN_STD).expand_as(mean)
+        return mean, (self.log_std.to(mean).exp() + self.min_std).expand_as(mean)
 
 
+@storable("likelihood.normal")
 class Normal(MeanAndScale):
     """Gaussian noise. `scale` is "predicted" (two outputs a target), "learned" or a number."""
 
@@ -96,9 +95,12 @@ class Normal(MeanAndScale):
         variance = std.square() + doubt
         mixture = Mixture.of(families.Normal(mean, variance.sqrt()))
         share = doubt.mean(0) / variance.mean(0)
-        return replace(RegressionPredictive(mixture, dtype=latent.mean.dtype), latent_share=share)
+        return replace(
+            RegressionPredictive(mixture, dtype=latent.mean.dtype), epistemic_share=share
+        )
 
 
+@storable("likelihood.student_t")
 class StudentT(MeanAndScale):
     """Heavy-tailed noise. As for `Normal`, `scale` is the standard deviation."""
 
@@ -116,6 +118,7 @@ class StudentT(MeanAndScale):
         return df * (df + 1) / ((df + 3) * (df - 2)), 2 * df / (df + 3)
 
 
+@storable("likelihood.laplace")
 class Laplace(MeanAndScale):
     """Double-exponential noise, which fits the median. `scale` is the standard deviation."""
 
@@ -126,6 +129,7 @@ class Laplace(MeanAndScale):
         return 2, 1
 
 
+@storable("likelihood.lognormal")
 class LogNormal(MeanAndScale):
     """Positive targets. The location and `scale` are those of the target's log."""
 
@@ -144,11 +148,15 @@ class LogNormal(MeanAndScale):
             raise ValueError(f"LogNormal needs positive targets; y holds {y.min().item()}")
 
 
+@storable("likelihood.normal_mixture")
 class NormalMixture(RegressionLikelihood):
     """Skewed, heavy-tailed or many-peaked noise, as a mixture of K Normals.
 
     The network gives 3K outputs a target: all the logits, then the means, then the raw scales.
     """
+
+    min_component_share = 0.05
+    saved_settings = (*RegressionLikelihood.saved_settings, "min_component_share")
 
     def __init__(self, components: int = 3, *, beta: float = 0.5) -> None:
         super().__init__(components=components, beta=beta)
@@ -156,9 +164,9 @@ class NormalMixture(RegressionLikelihood):
 
     def mixture(self, output: Tensor) -> Mixture:
         logits, mean, raw = self._split(output, 3 * self.components).chunk(3, dim=1)
-        log_weights, std = logits.log_softmax(1), positive(raw)
+        log_weights, std = logits.log_softmax(1), positive(raw, self.min_std)
         # Without a floor, one component can win any likelihood by collapsing on a repeated value.
-        floor = _NARROWEST_SHARE * (log_weights.exp() * std).sum(1, keepdim=True)
+        floor = self.min_component_share * (log_weights.exp() * std).sum(1, keepdim=True)
         return Mixture(families.Normal(mean, std + floor), log_weights)
 
 
@@ -171,6 +179,7 @@ class _Counts(RegressionLikelihood):
             raise ValueError(f"{self!r} needs counts 0, 1, 2, ...; y holds {y[bad][0].item()}")
 
 
+@storable("likelihood.poisson")
 class Poisson(_Counts):
     """Counts. The network gives the log of the rate."""
 
@@ -181,6 +190,7 @@ class Poisson(_Counts):
         return Information(output.exp())
 
 
+@storable("likelihood.negative_binomial")
 class NegativeBinomial(_Counts):
     """Counts with variance mean + dispersion * mean^2.
 
@@ -189,4 +199,6 @@ class NegativeBinomial(_Counts):
 
     def mixture(self, output: Tensor) -> Mixture:
         log_mean, raw = self._split(output, 2).unbind(1)
-        return Mixture.of(families.NegativeBinomial(log_mean.exp(), 1 / positive(raw)))
+        return Mixture.of(
+            families.NegativeBinomial(log_mean.exp(), 1 / positive(raw, self.min_std))
+        )

@@ -1,6 +1,6 @@
 """A network and a likelihood: the thing that is trained, predicts, and is saved."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -10,6 +10,7 @@ from dubio import storage
 from dubio._base import batches
 from dubio._base.batches import Inputs
 from dubio._base.checks import as_tensor, check_finite
+from dubio._base.output import PathLike
 from dubio._base.randomness import private_randomness
 from dubio.calibration import rescaling
 from dubio.calibration.conformal import Conformal, Side
@@ -137,7 +138,7 @@ class Model(nn.Module):
             if noise is not None and likelihood.scale == "learned":
                 likelihood.get_parameter("log_std").copy_(noise.log().expand(len(noise)))
             elif noise is not None and likelihood.scale == "predicted":
-                layer.level[len(noise) :] = raw_scale(noise)
+                layer.level[len(noise) :] = raw_scale(noise, likelihood.min_std)
                 layer.gain[len(noise) :] = noise.clamp(min=1)
 
         with torch.no_grad(), in_mode(self, training=False), hooked(layers, begin, before=True):
@@ -239,29 +240,11 @@ class Model(nn.Module):
         """A tensor with the device and dtype that inputs need."""
         return batches.anchor_of(self.network)
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Write weights, likelihood and calibration. `dubio.load` needs the architecture again."""
-        wrappers, inner = [], self.network
-        while isinstance(inner, Wrapper):
-            wrappers.append((type(inner).__name__, inner.options))
-            inner = getattr(inner, "network", None)  # type: ignore[assignment]
-        likelihood = type(self.likelihood).__name__, self.likelihood.options
-        state, calibration = dict(self.state_dict()), (self.temperature, self.conformal)
-        storage.write(path, SavedModel(state, wrappers, *likelihood, self.draws, *calibration))
+        from dubio.model.saving import SavedModel
 
-
-@storage.storable
-@dataclass(frozen=True)
-class SavedModel:
-    """`wrappers` lists what dubio built around the user's network, outermost first."""
-
-    state: dict[str, Tensor]
-    wrappers: list[tuple[str, dict[str, Any]]]
-    likelihood: str
-    options: dict[str, Any]
-    draws: int
-    temperature: float
-    conformal: Conformal | None
+        storage.write(path, SavedModel.of(self))
 
 
 def _terminals(network: nn.Module) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from dubio._base import batches
 from dubio.nn import context
 from dubio.nn.modes import in_mode
 from dubio.nn.wrapper import Wrapper
+from dubio.storage import storable
 
 
 class MCDropout(context.RandomLayer):
@@ -33,6 +34,7 @@ class MCDropout(context.RandomLayer):
         return f"p={self.p}"
 
 
+@storable("wrapper.dropout")
 class WithDropout(context.RandomLayer, Wrapper):
     """A network whose own dropout, of whatever kind, is on at prediction."""
 

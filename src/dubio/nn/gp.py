@@ -23,6 +23,8 @@ class VariationalGaussianProcess(nn.Module):
     level: Tensor
     gain: Tensor
     started: Tensor
+    jitter = sparse.JITTER
+    saved_settings = ("jitter",)
 
     def __init__(
         self, n_in: int, n_out: int = 1, *, inducing: int = 64, kernel: Kernel | None = None
@@ -55,7 +57,9 @@ class VariationalGaussianProcess(nn.Module):
         if self.training and not self._checked:
             self.start(x, None)
         rows, points = x.double(), self.inducing_points
-        whitened = solve_lower(sparse.whitener(self.kernel, points), self.kernel(points, rows))
+        whitened = solve_lower(
+            sparse.whitener(self.kernel, points, self.jitter), self.kernel(points, rows)
+        )
         doubted = self.factor.double().mT @ whitened
         missed = (self.kernel.diagonal(rows) - whitened.square().sum(0)).clamp(min=0)
         mean = self.level + self.gain * (self.offset + (self.mean.double() @ whitened).T)
@@ -107,7 +111,7 @@ class VariationalGaussianProcess(nn.Module):
         prior = Prior(x, y[:, 0], self.kernel, "zero")
         prior.scale.fill_(1)
         prior.log_noise.fill_(-2)
-        sparse.fit_prior(prior, x, y[:, 0], even, len(self.points), pull=0.3)
+        sparse.fit_prior(prior, x, y[:, 0], even, len(self.points), prior_precision=0.3)
         self.kernel.load_state_dict(prior.kernel.state_dict())
         points = sparse.inducing_points(x, len(self.points))
         self.points.copy_((points - self.centre) / self.spread)

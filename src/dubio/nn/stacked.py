@@ -13,6 +13,7 @@ from dubio._base import batches
 from dubio.nn.modes import in_mode
 from dubio.nn.wrapper import Wrapper
 from dubio.predictive.latent import Latent
+from dubio.storage import storable
 
 
 class Stacked(nn.Module):
@@ -62,6 +63,7 @@ class _Ensemble(Stacked, Wrapper):
         return stack(network if isinstance(network, list | tuple) else [network] * members)
 
 
+@storable("wrapper.members")
 class Members(_Ensemble):
     """Any networks, run in turn."""
 
@@ -78,6 +80,7 @@ class Members(_Ensemble):
         return torch.stack(outputs)
 
 
+@storable("wrapper.fused")
 class Fused(_Ensemble):
     """A perceptron's own code, over stacked weights."""
 

@@ -16,8 +16,8 @@ class _Variational(context.RandomLayer):
         self, start: Tensor, prior: str | float | Factory, posterior: str | Factory
     ) -> None:
         super().__init__()
-        limited = prior == "auto" and is_wide(start)
-        self.posterior = posterior_from(posterior, start, limited)
+        self.posterior = posterior_from(posterior, start, limited=prior == "auto")
+        limited = prior == "auto" and is_wide(start.shape, Gaussian.max_narrow_weights)
         self.prior = WeightPrior(1.0 if limited else prior, start.numel())
 
     def kl(self) -> Tensor:

@@ -16,7 +16,6 @@ Factory = Callable[[int], nn.Module]
 
 _MAX_FULL = 64
 _RANK = 4
-_NOISE_LIMIT = 0.1
 _MAX_OWN_DRAWS = 1 << 18
 _HYPERPRIOR_ROWS = 2
 
@@ -45,12 +44,24 @@ class WeightPosterior(nn.Module, ABC):
 class Gaussian(WeightPosterior):
     """A mean, and a covariance whose own scales start small, so that training fits first."""
 
-    def __init__(self, start: Tensor, std: float, limit: float | None = None) -> None:
+    # Left free, a wide layer's independent noise grows until it drowns the signal (Coker et al.
+    # 2022). A limit narrows the family of posteriors, so the loss is still a true bound.
+    max_relative_std, max_narrow_weights = 0.1, 64
+    saved_settings = ("max_relative_std", "max_narrow_weights")
+
+    def __init__(self, start: Tensor, std: float, limited: bool = False) -> None:
         super().__init__(start)
-        self.limit = limit
+        self.limited = limited
         self.mean = nn.Parameter(start.clone())
         # Flat, so that optimizers do not take it for a weight matrix.
         self.log_std = nn.Parameter(torch.full_like(start, math.log(std)).flatten(-2))
+
+    @property
+    def limit(self) -> float | None:
+        """The largest standard deviation of a weight, in a wide layer that is `limited`."""
+        if self.limited and is_wide(self.shape, self.max_narrow_weights):
+            return self.max_relative_std / self.shape[-2] ** 0.5
+        return None
 
     @property
     def stds(self) -> Tensor:
@@ -174,9 +185,9 @@ class Custom(WeightPosterior):
         return self.layers(None)
 
 
-def is_wide(start: Tensor) -> bool:
+def is_wide(shape: torch.Size, max_narrow_weights: int) -> bool:
     """Whether the layer is of the hidden kind, with many weights and more than two outputs."""
-    return start.shape[-2:].numel() > _MAX_FULL and start.shape[-1] > 2
+    return shape[-2:].numel() > max_narrow_weights and shape[-1] > 2
 
 
 def posterior_from(kind: str | Factory, start: Tensor, limited: bool) -> WeightPosterior:
@@ -188,9 +199,7 @@ def posterior_from(kind: str | Factory, start: Tensor, limited: bool) -> WeightP
         kind = "full" if small and start.ndim == 2 else "mean_field"
     std = (0.05 if small else 0.01) / start.shape[-2] ** 0.5
     if kind == "mean_field":
-        # Left free, a wide layer's independent noise grows until it drowns the signal (Coker et
-        # al. 2022). A limit narrows the family of posteriors, so the loss is still a true bound.
-        return Gaussian(start, std, _NOISE_LIMIT / start.shape[-2] ** 0.5 if limited else None)
+        return Gaussian(start, std, limited)
     return (LowRank if kind == "low_rank" else Full)(start, std)
 
 

@@ -7,7 +7,9 @@ from torch import nn
 
 
 class Wrapper(nn.Module, ABC):
-    """A file records the class's name and `options`. Tensors take their shapes from the file."""
+    """A file records the class's tag and `options`."""
+
+    needs_network = True
 
     @property
     def options(self) -> dict[str, Any]:

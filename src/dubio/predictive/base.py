@@ -4,21 +4,23 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
+from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor
 
-# A tensor on the PyTorch side, an array from the estimators.
-Values = Any
+# What results come back as: tensors on the PyTorch side, and arrays from the estimators.
+Values = TypeVar("Values", Tensor, Floats, default=Tensor)
 # Values in one pass: enough to hide Python's overhead, few enough to stay in cache.
 CHUNK = 1 << 17
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Predictive(ABC):
+class Predictive(ABC, Generic[Values]):
     """S opinions about each of N rows, mixed into one distribution.
 
     Sums run in float64. Results come back as tensors of `dtype`, or as arrays if it is None.
@@ -73,15 +75,15 @@ class Predictive(ABC):
     def __iter__(self) -> Iterator[Self]:
         return (self[row : row + 1] for row in range(len(self)))
 
-    def as_arrays(self) -> Self:
+    @abstractmethod
+    def as_arrays(self) -> "Predictive[Floats]":
         """The same distribution, answering in NumPy arrays."""
-        return self._answering_in(None)
 
-    def as_tensors(self) -> Self:
+    @abstractmethod
+    def as_tensors(self) -> "Predictive[Tensor]":
         """The same distribution, answering in float64 tensors."""
-        return self._answering_in(torch.float64)
 
-    def _answering_in(self, dtype: torch.dtype | None) -> Self:
+    def _answering_in(self, dtype: torch.dtype | None) -> Any:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), dtype=dtype)  # Unlike `replace`, this keeps what is cached.
         return twin
@@ -91,7 +93,7 @@ class Predictive(ABC):
         some = self[:1000].as_tensors()
         return "".join(f", {name}~{getattr(some, name).mean():.3g}" for name in names if len(some))
 
-    def _export(self, values: Tensor) -> Values:
+    def _export(self, values: Tensor) -> Any:
         # Always a copy: a caller who edits the result must not edit a cached one.
         if self.dtype is None:
             return values.detach().cpu().numpy().copy()

@@ -10,13 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor, listed, match_targets
+from dubio._base.chunks import chunk_slices
 from dubio._base.randomness import new_generator
 from dubio.predictive.base import CHUNK, Predictive, Values, frame_of, pick, widened
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ClassPredictive(Predictive):
+class ClassPredictive(Predictive[Values]):
     """Built from each opinion's logits, `[S, N, K]`.
 
     Outcomes are positions 0..K-1, or the labels in `classes` if it is given. `probs` has its
@@ -30,8 +32,8 @@ class ClassPredictive(Predictive):
     @cached_property
     def _summary(self) -> tuple[Tensor, Tensor]:
         """The opinions' mean probabilities and mean entropy, from a few rows at a time."""
-        size = max(CHUNK // max(self.logits[:, :1].numel(), 1), 1)
-        parts = (self.logits,) if torch.compiler.is_exporting() else self.logits.split(size, 1)
+        size = CHUNK // max(len(self.logits) * self.logits.shape[2:].numel(), 1)
+        parts = (self.logits[:, rows] for rows in chunk_slices(self.logits, size, axis=1))
         probs, entropies = zip(*map(_probs_and_entropy, parts), strict=True)
         return torch.cat(probs), torch.cat(entropies)
 
@@ -92,6 +94,12 @@ class ClassPredictive(Predictive):
         return frame_of(
             found | {name: getattr(arrays, name) for name in ("aleatoric", "epistemic", "total")}
         )
+
+    def as_arrays(self) -> "ClassPredictive[Floats]":
+        return self._answering_in(None)
+
+    def as_tensors(self) -> "ClassPredictive[Tensor]":
+        return self._answering_in(torch.float64)
 
     def __len__(self) -> int:
         return self.logits.shape[1]

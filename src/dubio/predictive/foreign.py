@@ -17,7 +17,6 @@ from dubio.predictive.mixture import Mixture
 from dubio.predictive.regression import RegressionPredictive
 from dubio.predictive.target_map import TargetMap
 
-_DRAWS = 4000
 _HALVINGS = 64
 
 
@@ -28,7 +27,7 @@ def unwrapped(distribution: Distribution) -> Distribution:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ForeignPredictive(RegressionPredictive):
+class ForeignPredictive(RegressionPredictive[Values]):
     """`make` builds the distribution from rows of `output` (`[S, N, ...]`).
 
     Densities and draws are the distribution's own. If `mixture` is not `exact`, it holds only the
@@ -38,9 +37,10 @@ class ForeignPredictive(RegressionPredictive):
     output: Tensor
     make: Callable[[Tensor], Distribution]
     exact: bool
+    n_draws: int
 
     @classmethod
-    def of(cls, output: Tensor, make: Callable[[Tensor], Distribution], dtype: torch.dtype) -> Self:
+    def of(cls, output: Tensor, make: Callable[[Tensor], Distribution], n_draws: int) -> Self:
         made, lead = make(output.flatten(0, 1)), output.shape[:2]
 
         def shaped(values: Tensor) -> Tensor:
@@ -52,14 +52,20 @@ class ForeignPredictive(RegressionPredictive):
             try:
                 mean, variance = shaped(made.mean), shaped(made.variance)
             except NotImplementedError:
-                variance, mean = torch.var_mean(_draws_by_row(output, make), 0)
+                variance, mean = torch.var_mean(_draws_by_row(output, make, n_draws), 0)
             family = families.Normal(mean, variance.sqrt())
         if family.mean.ndim > 2 and family.mean.shape[-1] == 1:
             family = family.apply(lambda values: values[..., 0])
         counts = {"whole": True, "lower": 0} if _support(made).is_discrete else {}
         target_map = TargetMap.build(**counts)
         return cls(
-            Mixture.of(family), target_map, dtype=dtype, output=output, make=make, exact=exact
+            Mixture.of(family),
+            target_map,
+            dtype=output.dtype,
+            output=output,
+            make=make,
+            exact=exact,
+            n_draws=n_draws,
         )
 
     @cached_property
@@ -137,7 +143,7 @@ class ForeignPredictive(RegressionPredictive):
 
     @cached_property
     def _sorted_draws(self) -> Tensor:
-        draws = _draws_by_row(self.output, self.make).flatten(0, 1)
+        draws = _draws_by_row(self.output, self.make, self.n_draws).flatten(0, 1)
         draws = draws.reshape(len(draws), *self.shape).movedim(0, -1).sort().values.contiguous()
         if not self.target_map.whole:
             return draws
@@ -179,9 +185,9 @@ def _support(made: Distribution) -> Any:
         return constraints.independent(constraints.real, len(made.event_shape))
 
 
-def _draws_by_row(output: Tensor, make: Callable[[Tensor], Distribution]) -> Tensor:
+def _draws_by_row(output: Tensor, make: Callable[[Tensor], Distribution], n_draws: int) -> Tensor:
     """`[draws, S, N, ...]`. Each row starts from the same seed, so its batch does not matter."""
-    count = max(_DRAWS // len(output), 2)
+    count = max(n_draws // len(output), 2)
     rows = (
         [make(output.flatten(0, 1)).sample((count,)).unflatten(1, output.shape[:2])]
         if not output.shape[1]

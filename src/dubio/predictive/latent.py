@@ -8,8 +8,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-_DRAWS, _FEWER_DRAWS = 256, 64
-
 
 @dataclass(frozen=True, eq=False)
 class Latent:
@@ -48,10 +46,10 @@ class Latent:
         """`[draws, S, N, P]`, from noise that broadcasts to that shape."""
         return self.mean + self._mixed(self.std * noise, 1)
 
-    def draws(self) -> Tensor:
-        """`[draws * S, N, P]`. Every row gets the same evenly spread noise."""
+    def draws(self, count: int) -> Tensor:
+        """About `count` outputs, `[draws * S, N, P]`. Every row gets the same evenly spread noise."""
         opinions, _, size = self.mean.shape
-        each = max((_DRAWS if size <= 32 else _FEWER_DRAWS) // opinions // 2, 1) * 2
+        each = max(count // opinions // 2, 1) * 2
         noise = even_noise(each * opinions, size).view(opinions, each, 1, size).transpose(0, 1)
         return self.at(noise.to(self.mean)).flatten(0, 1)
 

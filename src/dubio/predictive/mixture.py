@@ -7,12 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from dubio._base.chunks import overridable
 from dubio.predictive.base import pick
 from dubio.predictive.families import Family, Symmetric, normal_cdf
 
 _MAX_ITERATIONS = 200
 _LAST_MISS = 1e-5
-_HALVINGS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +65,7 @@ class Mixture:
             return low
         if family.discrete:
             return self._bisect(normal_cdf(probits), low - 1, high)
-        if torch.compiler.is_exporting():  # A graph has a fixed number of steps.
-            for _ in range(_HALVINGS):
-                middle = (low + high) / 2
-                short = (weights * family.cdf(middle)).sum(0) < normal_cdf(probits)
-                low, high = middle.where(short, low), high.where(short, middle)
-            middle = (low + high) / 2
-            below, density = ((weights * part).sum(0) for part in family.cdf_and_density(middle))
-            newton = middle - (below - normal_cdf(probits)) / (density + 1e-30)
-            return newton.maximum(low).minimum(high)
-        return _solve(family, weights, probits, (weights * own).sum(0), low, high)
+        return solve_quantiles(family, weights, probits, (weights * own).sum(0), low, high)
 
     def _bisect(self, level: Tensor, below: Tensor, reaching: Tensor) -> Tensor:
         """The least whole number whose CDF reaches `level`."""
@@ -107,7 +98,8 @@ class Mixture:
         return replace(self, components=replace(family, mean=mean, std=family.std * noise))
 
 
-def _solve(
+@overridable
+def solve_quantiles(
     family: Family, weights: Tensor, probits: Tensor, z: Tensor, low: Tensor, high: Tensor
 ) -> Tensor:
     """Newton's method on the probit of the CDF, which is nearly straight, inside a bracket."""

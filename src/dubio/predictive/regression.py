@@ -9,7 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor, check_level, match_targets
+from dubio._base.chunks import chunk_slices
 from dubio._base.randomness import new_generator
 from dubio.predictive.base import CHUNK, Predictive, Values, frame_of
 from dubio.predictive.families import Symmetric
@@ -18,16 +20,16 @@ from dubio.predictive.target_map import TargetMap
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RegressionPredictive(Predictive):
+class RegressionPredictive(Predictive[Values]):
     """A float64 mixture over a latent value, and the map from there to the target.
 
-    `latent_share` (`[N, ...]`) is the part of each opinion's own variance that is ignorance.
+    `epistemic_share` (`[N, ...]`) is the part of each opinion's own variance that is ignorance.
     Results have shape `[N]` for one target and `[N, D]` for several.
     """
 
     mixture: Mixture
     target_map: TargetMap = field(default_factory=TargetMap.build)
-    latent_share: Tensor | None = None
+    epistemic_share: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -48,7 +50,7 @@ class RegressionPredictive(Predictive):
 
         means, variances = self._by_rows(of_opinions, cost=16).movedim(0, 2)
         within = variances.mean(0)
-        latent = within * (0 if self.latent_share is None else self.latent_share)
+        latent = within * (0 if self.epistemic_share is None else self.epistemic_share)
         return means, within - latent, (means - means.mean(0)).square().mean(0) + latent
 
     @property
@@ -118,14 +120,14 @@ class RegressionPredictive(Predictive):
         z = self._by_rows(lambda mixture, _: mixture.sample(n, generator).movedim(0, 1), cost=8)
         return self._export(self._map(z.movedim(1, 0)))
 
-    def with_doubt(self, variance: Tensor) -> Self:
+    def with_epistemic_variance(self, variance: Tensor) -> Self:
         """With this much more epistemic variance, `[N, ...]` on the latent scale."""
         family, within = self.mixture.components, self.mixture.moments()[1].mean(0)
         assert isinstance(family, Symmetric)
         wider = replace(family, std=(family.variance + variance).sqrt())
-        latent = variance + within * (0 if self.latent_share is None else self.latent_share)
+        latent = variance + within * (0 if self.epistemic_share is None else self.epistemic_share)
         mixture = replace(self.mixture, components=wider)
-        return replace(self, mixture=mixture, latent_share=latent / (within + variance))
+        return replace(self, mixture=mixture, epistemic_share=latent / (within + variance))
 
     def outcomes(self, y: Any) -> Tensor:
         """`y` as a tensor with one value for each row and target."""
@@ -153,22 +155,26 @@ class RegressionPredictive(Predictive):
         return frame_of({name: getattr(arrays, name) for name in names})
 
     def _by_rows(self, compute: Callable[[Mixture, slice], Tensor], cost: int = 1) -> Tensor:
-        if torch.compiler.is_exporting():
-            return compute(self.mixture, slice(None))
-        per_row = self.mixture.log_weights[:, :, :1].numel() * cost
-        size = max(CHUNK // max(per_row, 1), 1)
-        chunks = (slice(start, start + size) for start in range(0, max(len(self), 1), size))
+        opinions, components, _, *event = self.mixture.log_weights.shape
+        size = CHUNK // max(opinions * components * math.prod(event) * cost, 1)
+        chunks = chunk_slices(self.mixture.log_weights, size, axis=2)
         return torch.cat([compute(self._mixture_at(rows), rows) for rows in chunks])
 
     def _mixture_at(self, rows: slice | Tensor) -> Mixture:
         return self.mixture.apply(lambda values: values[:, :, rows])
 
+    def as_arrays(self) -> "RegressionPredictive[Floats]":
+        return self._answering_in(None)
+
+    def as_tensors(self) -> "RegressionPredictive[Tensor]":
+        return self._answering_in(torch.float64)
+
     def __len__(self) -> int:
         return self.shape[0]
 
     def _take(self, rows: slice | Tensor) -> Self:
-        share = None if self.latent_share is None else self.latent_share[rows]
-        return replace(self, mixture=self._mixture_at(rows), latent_share=share)
+        share = None if self.epistemic_share is None else self.epistemic_share[rows]
+        return replace(self, mixture=self._mixture_at(rows), epistemic_share=share)
 
     def __repr__(self) -> str:
         opinions = len(self.mixture.log_weights)

@@ -16,24 +16,24 @@ _PROBITS = torch.linspace(-6, 6, 33, dtype=torch.float64)
 _WINDOW = 16
 
 
-@storable
+@storable("target_map")
 @dataclass(frozen=True, eq=False)
 class TargetMap:
     """An increasing map from a latent value z to a target y. Fields hold one value a target.
 
         v = shift + scale * z
-        y = centre + width * sinh(v)    between v = bend_from and bend_to, straight on beyond
+        y = centre + width * sinh(v)    between v = warp_start and warp_stop, straight on beyond
         y is then rounded if `whole`, and clipped to [lower, upper]
 
-    With no room to bend, the map is linear. The straight tails keep every moment finite.
+    With no room between them, the map is linear. The straight tails keep every moment finite.
     """
 
     shift: Tensor
     scale: Tensor
     centre: Tensor
     width: Tensor
-    bend_from: Tensor
-    bend_to: Tensor
+    warp_start: Tensor
+    warp_stop: Tensor
     lower: Tensor
     upper: Tensor
     whole: Tensor
@@ -41,7 +41,14 @@ class TargetMap:
     @classmethod
     def build(cls, **given: float) -> Self:
         """A map for one target: the identity, but for the fields given."""
-        identity = {"shift": 0, "scale": 1, "centre": 0, "width": 1, "bend_from": 0, "bend_to": 0}
+        identity = {
+            "shift": 0,
+            "scale": 1,
+            "centre": 0,
+            "width": 1,
+            "warp_start": 0,
+            "warp_stop": 0,
+        }
         values = identity | {"lower": -math.inf, "upper": math.inf, "whole": 0} | given
         tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
         return cls(**tensors | {"whole": tensors["whole"].bool()})
@@ -58,8 +65,8 @@ class TargetMap:
         return replace(self, **{f.name: getattr(self, f.name).to(device) for f in fields(self)})
 
     @cached_property
-    def bends(self) -> bool:
-        return bool((self.bend_to > self.bend_from).any())
+    def warps(self) -> bool:
+        return bool((self.warp_stop > self.warp_start).any())
 
     @cached_property
     def _clips(self) -> bool:
@@ -75,8 +82,8 @@ class TargetMap:
 
     def _smooth(self, z: Tensor) -> Tensor:
         v = torch.addcmul(self.shift, self.scale, z)
-        if self.bends:
-            inner = v.clamp(self.bend_from, self.bend_to)
+        if self.warps:
+            inner = v.clamp(self.warp_start, self.warp_stop)
             grown = inner.exp()  # one exponential is far quicker than sinh and cosh
             shrunk = grown.reciprocal()
             v = torch.addcmul(grown - shrunk, grown + shrunk, v - inner) / 2
@@ -85,7 +92,7 @@ class TargetMap:
     def invert(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """z before rounding and clipping, and log dz/dy there."""
         u = (y - self.centre) / self.width
-        inner = u.clamp(self.bend_from.sinh(), self.bend_to.sinh())
+        inner = u.clamp(self.warp_start.sinh(), self.warp_stop.sinh())
         slope = (1 + inner.square()).rsqrt()
         z = (inner.asinh() + (u - inner) * slope - self.shift) / self.scale
         return z, (slope / (self.width * self.scale)).log()
@@ -108,7 +115,7 @@ class TargetMap:
         """The mean and variance of y, where z follows `family`."""
         if family.discrete:
             return family.mean, family.variance
-        if self.bends or self._clips:
+        if self.warps or self._clips:
             probits = _leading(_PROBITS, family.mean)
             weights = (probits.square() / -2).softmax(0)
             y = self._smooth(family.at_probit(probits)).clamp(self.lower, self.upper)

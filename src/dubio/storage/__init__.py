@@ -1,13 +1,15 @@
-"""The model file."""
+"""The model file, the classes that it may hold, and the migrations from older formats."""
 
-from dubio.storage.file import (
-    FORMAT_VERSION,
-    PathLike,
-    check_writable,
-    read,
-    replacing,
-    storable,
-    write,
-)
+from dubio.storage.file import FORMAT_VERSION, read, write
+from dubio.storage.modules import ModuleState
+from dubio.storage.tree import is_storable, nearest_storable, storable
 
-__all__ = ["FORMAT_VERSION", "PathLike", "check_writable", "read", "replacing", "storable", "write"]
+__all__ = [
+    "FORMAT_VERSION",
+    "ModuleState",
+    "is_storable",
+    "nearest_storable",
+    "read",
+    "storable",
+    "write",
+]

@@ -1,154 +1,84 @@
-"""The model file: safetensors, with a versioned JSON description in its header. No pickle.
+"""The file: safetensors, whose header holds a format version, the tree and a checksum."""
 
-A saved value is a tree of JSON values, tensors and `@storable` dataclasses. The names and fields of
-those dataclasses are the file format: changing one takes a new `FORMAT_VERSION` and a migration.
-"""
-
-import dataclasses
 import hashlib
 import json
-import math
-import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as to_bytes
 from torch import Tensor
 
-FORMAT_VERSION = 1
+from dubio._base.output import PathLike, replacing
+from dubio.storage import tree
+from dubio.storage.migrations import MIGRATIONS
+
+FORMAT_VERSION = len(MIGRATIONS) + 1
 MAX_BYTES = 16 * 10**9
-
-PathLike = str | os.PathLike[str]
-_Class = TypeVar("_Class", bound=type)
-_STORABLE: dict[str, type] = {}
+MAX_HEADER_BYTES = 10**8  # safetensors opens no file with more
 
 
-def storable(cls: _Class) -> _Class:
-    """Admit a dataclass to model files. Loading builds no other class."""
-    _STORABLE[cls.__name__] = cls
-    return cls
-
-
-def check_writable(path: PathLike) -> Path:
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
-    if target.exists() and not target.is_file():
-        raise ValueError(f"cannot write {path}: it is a folder or a device; name a file")
-    return target
-
-
-@contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a path to write to, which takes the place of `path` only once it is complete."""
-    target = check_writable(path)
-    with TemporaryDirectory(dir=target.parent, prefix=".dubio-") as folder:
-        draft = Path(folder, target.name)
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-
-
-def write(path: PathLike, value: Any) -> None:
+def write(path: PathLike, value: object) -> None:
+    """A value that could not be read back is refused, and `path` is then left as it was."""
     tensors: dict[str, Tensor] = {}
-    tree = json.dumps(_encode(value, tensors), allow_nan=False)
-    header = {"dubio": str(FORMAT_VERSION), "tree": tree, "sha256": _digest(tree, tensors)}
-    if (size := sum(tensor.nbytes for tensor in tensors.values())) > 0.99 * MAX_BYTES:
-        raise ValueError(f"the model has {size / 1e9:,.0f} GB; a file holds {MAX_BYTES / 1e9:.0f}")
+    text = json.dumps(tree.encode(value, tensors), allow_nan=False)
+    # Beside the tree, the header has a line of under 200 bytes about each tensor.
+    header_bytes = len(json.dumps(text)) + 200 * (len(tensors) + 1)
+    if header_bytes > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"the model's names, categories and labels take {header_bytes / 1e6:,.0f} MB, and a "
+            f"file holds {MAX_HEADER_BYTES / 1e6:.0f}; leave out columns of many long values"
+        )
+    _check_size("the model", header_bytes + sum(tensor.nbytes for tensor in tensors.values()))
+    header = {"dubio": str(FORMAT_VERSION), "tree": text, "sha256": _digest(text, tensors)}
     with replacing(path) as draft:
         draft.write_bytes(to_bytes(tensors, header))
 
 
-def read(path: PathLike) -> Any:
+def read(path: PathLike) -> object:
+    """What was written. An older format is migrated before any object is built."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no model file at {path}")
-    if (size := Path(path).stat().st_size) > MAX_BYTES:
-        raise ValueError(
-            f"{path} has {size / 1e9:,.0f} GB; a model file has at most {MAX_BYTES / 1e9:.0f}"
-        )
+    _check_size(str(path), Path(path).stat().st_size)
     try:
         with safe_open(path, framework="pt") as file:
             header = file.metadata() or {}
-            _check_version(path, header.get("dubio", ""))
+            version = _checked_version(path, header.get("dubio", ""))
             names = file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{path} is not a dubio model, or is cut short ({error})") from None
-    tree = header.get("tree", "")
-    if header.get("sha256") != _digest(tree, tensors):
+    text = header.get("tree", "")
+    if header.get("sha256") != _digest(text, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
     try:
-        return _decode(json.loads(tree), tensors)
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise ValueError(
-            f"{path} is not laid out as a dubio model ({type(error).__name__})"
-        ) from None
+        stored = tree.decode(json.loads(text), tensors)
+        for migration in MIGRATIONS[version - 1 :]:
+            stored = tree.map_records(stored, migration)
+        return tree.map_records(stored, tree.build)
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"{path} is not laid out as a dubio model: {error!s:.200}") from None
 
 
-def _check_version(path: PathLike, version: str) -> None:
-    if not version.isdecimal():
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{name} has {size / 1e9:,.1f} GB; the limit is {MAX_BYTES / 1e9:.0f}")
+
+
+def _checked_version(path: PathLike, version: str) -> int:
+    if not version.isdecimal() or int(version) < 1:
         raise ValueError(f"{path} is a safetensors file, but not a dubio model")
-    if version != str(FORMAT_VERSION):
+    if int(version) > FORMAT_VERSION:
         raise ValueError(
             f"{path} has format {version} and this dubio reads up to {FORMAT_VERSION}; "
             "upgrade dubio to open it"
         )
+    return int(version)
 
 
-def _digest(tree: str, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(tree.encode())
+def _digest(text: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """Every JSON object in the result has one key, which says what it holds."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, Tensor):
-        name = str(len(tensors))
-        tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
-        return {"tensor": name}
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": str(value)}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list):
-        return [_encode(item, tensors) for item in value]
-    if isinstance(value, tuple):
-        return {"tuple": _encode(list(value), tensors)}
-    if isinstance(value, dict):
-        return {"dict": [_encode(list(pair), tensors) for pair in value.items()]}
-    name = type(value).__name__
-    if _STORABLE.get(name) is not type(value):
-        raise TypeError(f"a model file cannot hold {value!r}, of type {name}")
-    fields = {
-        field.name: getattr(value, field.name) for field in dataclasses.fields(_STORABLE[name])
-    }
-    return {name: _encode(fields, tensors)}
-
-
-def _decode(node: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(node, list):
-        return [_decode(item, tensors) for item in node]
-    if not isinstance(node, dict):
-        return node
-    ((kind, content),) = node.items()
-    if kind == "tensor":
-        return tensors[content]
-    content = _decode(content, tensors)
-    if kind in _STORABLE:
-        return _STORABLE[kind](**content)
-    return {"float": float, "tuple": tuple, "dict": dict}[kind](content)

@@ -1,7 +1,7 @@
 """Cross-fitting: every row trains some members, and is scored by members that never saw it."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,12 @@ from torch import Tensor
 from dubio._base.checks import as_tensor
 
 MIN_ROWS = 5
-_LARGE = 5000
+# More folds leave each member more rows to train on, and cost one more member each.
+_FOLDS = 5
+# A large table has rows to spare: half of eight parts calibrate it, and members train on more.
+_LARGE_ROWS, _LARGE_UNITS, _LARGE_PARTS, _LARGE_FOLDS = 5000, 100, 8, 4
 _MAX_FOLD_ROWS = 10_000
-_SLICES_PER_PART = 4
+_BLOCKS_PER_PART = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +24,11 @@ class Folds:
     """Rows fall into parts. Fold f is scored on part f, for f below `count`.
 
     It trains on every other part or, if `ordered`, on the parts above f, which are earlier in time.
-    `slices` is a finer division for finding neighbours. Related rows share a part and a slice.
+    `blocks` is a finer division for finding neighbours. Related rows share a part and a block.
     """
 
     parts: Tensor
-    slices: Tensor
+    blocks: Tensor
     count: int
     ordered: bool = False
 
@@ -33,8 +36,8 @@ class Folds:
     def shuffled(cls, units: Tensor, strata: Tensor | None = None) -> Self:
         """Deal out `units`, the sets of related rows, evenly by size and then by `strata`."""
         sizes = units.bincount()
-        large = len(units) >= _LARGE and len(sizes) >= 100
-        n_parts = max(8, len(units) // _MAX_FOLD_ROWS) if large else min(5, len(sizes))
+        large = len(units) >= _LARGE_ROWS and len(sizes) >= _LARGE_UNITS
+        n_parts = max(_LARGE_PARTS, len(units) // _MAX_FOLD_ROWS) if large else _FOLDS
         n_parts = min(n_parts, len(sizes))
         order = torch.randperm(len(sizes))
         if strata is not None:
@@ -44,8 +47,8 @@ class Folds:
         turn = order.argsort()[units]
         # Where only some parts are scored, they must not be the ones dealt the largest units.
         parts = torch.randperm(n_parts)[turn % n_parts]
-        slices = turn % (min(n_parts, 8) * _SLICES_PER_PART)
-        return cls(parts, slices, 4 if large else n_parts)
+        blocks = turn % (min(n_parts, _LARGE_PARTS) * _BLOCKS_PER_PART)
+        return cls(parts, blocks, _LARGE_FOLDS if large else n_parts)
 
     @classmethod
     def in_time(cls, times: Tensor) -> Self:
@@ -68,7 +71,7 @@ class Folds:
         return (self.parts == fold).nonzero()[:, 0]
 
 
-def related_rows(x: Tensor, y: Tensor, groups: Any, *, discrete: bool) -> Tensor:
+def related_rows(x: Tensor, y: Tensor, groups: pd.Series | None, *, discrete: bool) -> Tensor:
     """Number the rows so that copies, and rows of one group, share a number."""
     units = _copies(x, y, discrete)
     if groups is None:

@@ -3,47 +3,48 @@
 import math
 import time
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from functools import cached_property
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
-from dubio import likelihoods
-from dubio.likelihoods import Likelihood, RegressionLikelihood
+from dubio.likelihoods import Categorical, Likelihood, RegressionLikelihood
 from dubio.predictive import Predictive
 from dubio.predictive.mixture import Mixture
-from dubio.storage import storable
-from dubio.tabular.features.encoder import Layout
+from dubio.storage import ModuleState, storable
+from dubio.tabular.features.layout import Layout
 from dubio.tabular.folds import Folds
 
-_COMPONENTS = 3
 
-
-@storable
-@dataclass(frozen=True)
+@storable("head")
+@dataclass(frozen=True, eq=False)
 class Head:
-    """`size` classes if `kind` is "classes"; otherwise `size` targets with that shape of noise."""
+    """The likelihood that reads a method's `n_outputs` as `size` classes or targets."""
 
-    kind: str
+    kind: type[Likelihood]
+    options: dict[str, object]
+    state: ModuleState
     size: int
+    n_outputs: int
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, size: int, outputs_each: int = 1) -> Self:
+        state = ModuleState.of(likelihood)
+        return cls(type(likelihood), likelihood.options, state, size, size * outputs_each)
 
     @property
     def classifies(self) -> bool:
-        return self.kind == "classes"
+        return issubclass(self.kind, Categorical)
 
-    @property
-    def n_outputs(self) -> int:
-        return self.size * {"classes": 1, "mixture": 3 * _COMPONENTS}.get(self.kind, 2)
-
+    @cached_property
     def likelihood(self) -> Likelihood:
-        if self.classifies:
-            return likelihoods.Categorical()
-        if self.kind == "mixture":
-            return likelihoods.NormalMixture(_COMPONENTS)
-        return (likelihoods.Normal if self.kind == "normal" else likelihoods.StudentT)("predicted")
+        likelihood = self.kind(**self.options)
+        self.state.load_into(likelihood)
+        return likelihood
 
 
-class Spanned(RegressionLikelihood):
+class IntervalCensored(RegressionLikelihood):
     """`inner`, for outcomes known only to lie in a span `[..., 2]`: rounded, or at a bound."""
 
     def __init__(self, inner: RegressionLikelihood) -> None:
@@ -84,26 +85,29 @@ class Problem:
     def has_time_for(self, seconds: float) -> bool:
         return time.monotonic() + seconds <= self.deadline
 
-    def hurried(self, share: float) -> "Problem":
+    def with_time_share(self, share: float) -> Self:
         """With only this share of the time that is left."""
         now = time.monotonic()
         return replace(self, deadline=now + share * (self.deadline - now))
 
-    def objective(self, likelihood: Likelihood | None = None) -> tuple[Likelihood, Tensor]:
+    def objective(self) -> tuple[Likelihood, Tensor]:
         """The likelihood to train by, and the outcomes in the form that it takes."""
-        likelihood = self.head.likelihood() if likelihood is None else likelihood
-        if self.spans is None:
+        likelihood = self.head.likelihood
+        if self.spans is None or not isinstance(likelihood, RegressionLikelihood):
             return likelihood, self.y
         if (self.spans[..., 0] == self.spans[..., 1]).all():
             return likelihood, self.y.float()
-        assert isinstance(likelihood, RegressionLikelihood)
-        return Spanned(likelihood), self.spans.clamp(-1e12, 1e12).float()
+        return IntervalCensored(likelihood), self.spans.clamp(-1e12, 1e12).float()
 
     def values(self) -> Tensor:
         """The outcomes as a matrix: one-hot classes, or one column for each target."""
         if self.head.classifies:
             return torch.nn.functional.one_hot(self.y, self.head.size).float()
         return self.y.reshape(len(self), -1).float()
+
+    def member_weights(self, member_folds: Tensor) -> Tensor:
+        """`[N, members]`: each row's weight, or zero for a member that holds it out."""
+        return self.folds.trains(member_folds) * self.weight[:, None]
 
 
 class Core(Protocol):

@@ -220,7 +220,7 @@ def held_out_score(rows: Rows | Loaded) -> Callable[[Model], float]:
         whole = [(rows.x, rows.y, rows.weight)] if isinstance(rows, Rows) else rows
         for x, y, weight in whole:
             output = model.outputs(x)
-            output = output.draws() if isinstance(output, Latent) else output
+            output = model.likelihood.draws_from(output) if isinstance(output, Latent) else output
             log_probs = model.likelihood.log_prob(output, y.to(output.device))
             nll = (math.log(len(output)) - log_probs.logsumexp(0)).cpu()
             weight = torch.ones(len(y)) if weight is None else weight.reshape(len(y), -1).mean(1)

@@ -16,6 +16,7 @@ from dubio import storage
 from dubio._base import distributed
 from dubio._base.batches import Inputs
 from dubio._base.checks import check_device
+from dubio._base.output import PathLike, check_writable
 from dubio._base.randomness import private_randomness
 from dubio.model import Model
 from dubio.nn.modes import in_mode
@@ -43,7 +44,7 @@ def fit(
     averaging: float = 0.0,
     n_train: int | None = None,
     time_limit: float | None = None,
-    checkpoint: storage.PathLike | None = None,
+    checkpoint: PathLike | None = None,
     device: Any = None,
     seed: int | None = None,
     progress: bool | None = None,
@@ -152,11 +153,11 @@ def _share_to_hold_out(model: Model, rows: Rows | Loaded) -> float | None:
     return min(max(40 / rows.n_rows, 0.1), 0.3)
 
 
-def _checkpoint(given: storage.PathLike | None) -> tuple[Path | None, Any]:
+def _checkpoint(given: PathLike | None) -> tuple[Path | None, Any]:
     """This process's own file, and what it holds."""
     if given is None:
         return None, None
-    path = storage.check_writable(f"{given}.{distributed.rank()}" if distributed.rank() else given)
+    path = check_writable(f"{given}.{distributed.rank()}" if distributed.rank() else given)
     saved = storage.read(path) if path.exists() else None
     if saved is not None and not (isinstance(saved, dict) and "job" in saved):
         raise ValueError(f"{path} is a saved model, not a checkpoint; name another file")

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dubio
+from dubio.files.table import Table
 from dubio.tabular.features.encoder import Encoder
 
 
@@ -24,10 +25,12 @@ def test_encoding_is_the_same_from_text_and_for_any_batch(rows, mark):
         n=[None if pd.isna(v) else f" {v:.4f}".replace(".", mark) for v in frame.n],
         c=frame.c.str.upper(),
     )
-    encoder = Encoder.fit(frame, True, [], dubio.Dialect(), {})
-    expected = encoder.encode(encoder.read(frame)).numpy()
+    encoder = Encoder.fit(Table(frame), [], dubio.Dialect(), {})
+    expected = encoder.encode(encoder.read(Table(frame))).numpy()
     assert not np.isinf(expected).any()
-    assert encoder.encode(encoder.read(typed)).numpy() == pytest.approx(expected, nan_ok=True)
-    assert encoder.encode(encoder.read(typed[-1:])).numpy() == pytest.approx(
+    assert encoder.encode(encoder.read(Table(typed))).numpy() == pytest.approx(
+        expected, nan_ok=True
+    )
+    assert encoder.encode(encoder.read(Table(typed[-1:]))).numpy() == pytest.approx(
         expected[-1:], nan_ok=True
     )

@@ -5,6 +5,7 @@ import pytest
 from helpers import houses
 
 import dubio
+from dubio.files.table import Table
 from dubio.tabular.features.encoder import Encoder
 
 
@@ -48,7 +49,7 @@ def test_each_kind_of_input_is_encoded_as_its_column_alone_would_be():
     )
 
     def encoded(table):
-        encoder = Encoder.fit(table, True, {"many"} & set(table), dubio.Dialect(), {})
-        return sorted(encoder.encode(encoder.read(table)).T.tolist())
+        encoder = Encoder.fit(Table(table), {"many"} & set(table), dubio.Dialect(), {})
+        return sorted(encoder.encode(encoder.read(Table(table))).T.tolist())
 
     assert encoded(frame) == sorted(row for name in frame for row in encoded(frame[[name]]))

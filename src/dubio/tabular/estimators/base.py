@@ -1,46 +1,57 @@
 """What every estimator of tables shares: reading rows and targets, and saving."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from dubio import storage
+from dubio._base.arrays import Booleans, Labels, TensorLike
 from dubio._base.checks import as_tensor
-from dubio.files import cells
-from dubio.files.frames import as_frame, spelled_as
-from dubio.tabular.features import columns
+from dubio._base.output import PathLike
+from dubio.files.cells import Dialect
+from dubio.files.table import Table, TableLike, as_table, spelled_as
+from dubio.tabular.features.columns import Ignored
+from dubio.tabular.features.encoder import Encoder
 
+# Columns, by name or by position.
+ColumnChoice = str | Iterable[str | int] | None
 _Fitted = TypeVar("_Fitted", bound=Any)
 
 
-@storage.storable
+@storage.storable("saved_estimator")
 @dataclass(frozen=True, eq=False)
 class SavedEstimator:
-    kind: str
-    options: dict[str, Any]
-    fitted: Any
+    kind: type[BaseEstimator]
+    options: dict[str, object]
+    fitted: object
+
+    def restore(self) -> BaseEstimator:
+        estimator = self.kind(**self.options)
+        estimator.fitted_ = self.fitted
+        return estimator
 
 
 class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc]
-    """`fitted_` holds everything that `fit` learns, the `encoder` and `outcomes` among it."""
+    """`fitted_` holds everything that `fit` learns, the `encoder` and `targets` among it."""
 
-    categorical: Any
-    dialect: cells.Dialect | None
+    categorical: ColumnChoice
+    dialect: Dialect | None
     fitted_: _Fitted
 
     @abstractmethod
-    def _read_targets(self, y: Any) -> pd.DataFrame:
+    def _read_outcomes(self, y: TableLike) -> pd.DataFrame:
         """One column for each target, with NaN or None where it is missing."""
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Write the whole model to one file, for `dubio.load`."""
         options = self.get_params()
         options.pop("device", None)
@@ -49,7 +60,8 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
         for name, value in options.items():
             if hasattr(value, "tolist") or isinstance(value, set | range):
                 options[name] = value.tolist() if hasattr(value, "tolist") else list(value)
-        storage.write(path, SavedEstimator(self._kind(), options, self._fitted()))
+        kind = storage.nearest_storable(type(self))
+        storage.write(path, SavedEstimator(kind, options, self._fitted()))
 
     @property
     def columns_(self) -> dict[str, str]:
@@ -63,75 +75,72 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
 
     @property
     def target_names_(self) -> list[str]:
-        return list(self._fitted().outcomes.names)
+        return list(self._fitted().targets.names)
 
     @property
     def n_features_in_(self) -> int:
         return len(self._fitted().encoder.columns)
 
     @property
-    def feature_names_in_(self) -> NDArray[Any]:
+    def feature_names_in_(self) -> Labels:
         if not self._fitted().encoder.named:
             raise AttributeError("the model was fitted on columns without names")
         return np.array(list(self.columns_), dtype=object)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
-
-    def _kind(self) -> str:
-        """A user's subclass is saved as the dubio class that it extends."""
-        return next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("dubio."))
 
     def _fitted(self) -> _Fitted:
         if "fitted_" not in vars(self):
             check_is_fitted(self)
         return self.fitted_
 
-    def _categorical(self, frame: pd.DataFrame) -> list[str]:
-        given = [self.categorical] if isinstance(self.categorical, str) else self.categorical
-        chosen = [] if given is None else given
-        return [
-            str(name) if isinstance(name, str) or str(name) in frame else frame.columns[name]
-            for name in chosen
+    def _fit_encoder(self, table: Table, unused: dict[str, str]) -> Encoder:
+        chosen = [self.categorical] if isinstance(self.categorical, str) else self.categorical
+        columns = table.frame.columns
+        names = [
+            str(name) if isinstance(name, str) or str(name) in columns else columns[name]
+            for name in (() if chosen is None else chosen)
         ]
+        return Encoder.fit(table, names, self.dialect or Dialect(), unused)
 
     def _usable_rows(
-        self, rows: Any, y: Any, sample_weight: Any, minimum: int
-    ) -> tuple[NDArray[np.bool_], pd.DataFrame, Tensor]:
+        self, n_rows: int, y: TableLike | None, sample_weight: TensorLike | None, minimum: int
+    ) -> tuple[Booleans, pd.DataFrame, Tensor]:
+        """Which rows have a target and a weight, and their outcomes and weights."""
         if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None"
-            )
-        targets = self._read_targets(y)
-        if len(targets) != len(rows):
-            raise ValueError(f"X has {len(rows)} rows and y has {len(targets)}")
-        weight = np.ones(len(rows)) if sample_weight is None else np.asarray(sample_weight, float)
-        known = targets.notna().all(axis=1).to_numpy()
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None")
+        outcomes = self._read_outcomes(y)
+        if len(outcomes) != n_rows:
+            raise ValueError(f"X has {n_rows} rows and y has {len(outcomes)}")
+        weight = np.ones(n_rows) if sample_weight is None else np.asarray(sample_weight, float)
+        known = outcomes.notna().all(axis=1).to_numpy()
         if weight.shape != known.shape or not (np.isfinite(weight) & (weight >= 0))[known].all():
-            raise ValueError(f"sample_weight needs {len(rows)} finite values, none negative")
+            raise ValueError(f"sample_weight needs {n_rows} finite values, none negative")
         kept = known & (weight > 0)
         if kept.sum() < minimum:
             raise ValueError(
                 f"at least {minimum} rows are needed; got {kept.sum()} sample(s) with a target "
                 "that is not NaN and a weight that is not zero"
             )
-        return kept, targets[kept], as_tensor(weight[kept] / weight[kept].mean()).float()
+        return kept, outcomes[kept], as_tensor(weight[kept] / weight[kept].mean()).float()
 
-    def read_cells(self, X: Any) -> Tensor:
+    def read_cells(self, X: TableLike) -> Tensor:
         """Each column as numbers or codes, before scaling."""
-        encoder = self._fitted().encoder
-        frame, named = as_frame(X)
+        encoder: Encoder = self._fitted().encoder
+        table = as_table(X)
+        frame = table.frame
         names = [column.name for column in encoder.columns]
-        if named and encoder.named:
+        if table.named and encoder.named:
             present = set(frame.columns.tolist())
-            needed = [c.name for c in encoder.columns if not isinstance(c, columns.Ignored)]
+            needed = [column.name for column in encoder.columns if not isinstance(column, Ignored)]
             if absent := [name for name in needed if name not in present]:
                 others = frame.columns.difference(names, sort=False)
-                frame = frame.rename(
-                    columns={spelled_as(n, others, "the table"): n for n in absent}
-                )
+                spellings = {spelled_as(name, others, "the table"): name for name in absent}
+                frame = frame.rename(columns=spellings)
         elif frame.shape[1] != len(names):
             raise ValueError(
                 f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
@@ -139,4 +148,4 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
             )
         else:
             frame.columns = pd.Index(names, dtype=object)
-        return encoder.read(frame)
+        return encoder.read(table.holding(frame))

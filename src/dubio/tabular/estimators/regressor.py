@@ -1,26 +1,31 @@
 """Numbers from a table, with intervals."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
 
+from dubio._base.arrays import Floats, TensorLike
 from dubio._base.checks import check_choice
 from dubio.calibration.conformal import Side
-from dubio.files import cells
-from dubio.files.frames import as_targets
+from dubio.files.cells import Dialect, number_style
+from dubio.files.table import TableLike, as_targets
+from dubio.predictive import RegressionPredictive
 from dubio.predictive.target_map import TargetMap
-from dubio.tabular.estimators.calibrated import Estimator
+from dubio.storage import storable
+from dubio.tabular.estimators.base import ColumnChoice
+from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
 from dubio.tabular.methods import METHODS
-from dubio.tabular.targets import inference as target
-from dubio.tabular.targets.outcomes import Quantities
+from dubio.tabular.targets.inference import NOISE_SHAPES, Bounds, describe, infer
+from dubio.tabular.targets.numbers import NumericTargets
 
 
-class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
+@storable("estimator.regressor")
+class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: ignore[misc]
     """Predicts one or several numbers from a NumPy, pandas or polars table.
 
     Args:
@@ -41,12 +46,12 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
         method: str = "ensemble",
         *,
         likelihood: str = "auto",
-        bounds: Any = "auto",
-        categorical: Any = None,
-        dialect: cells.Dialect | None = None,
-        device: Any = "cpu",
+        bounds: Bounds | list[Bounds] = "auto",
+        categorical: ColumnChoice = None,
+        dialect: Dialect | None = None,
+        device: torch.device | str = "cpu",
         time_limit: float | None = None,
-        random_state: Any = 0,
+        random_state: Seed = 0,
     ) -> None:
         self.method = method
         self.likelihood = likelihood
@@ -57,59 +62,66 @@ class Regressor(RegressorMixin, Estimator[Quantities]):  # type: ignore[misc]
         self.time_limit = time_limit
         self.random_state = random_state
 
-    def predict(self, X: Any) -> NDArray[np.float64]:
+    def predict(self, X: TableLike) -> Floats:
         """The mean, `[N]` or `[N, D]`."""
-        return self._answer(X, lambda predictive: predictive.mean)
+        finish = self._fitted().targets.finish
+        return torch.cat([finish(latent).mean for latent in self._latents(X)]).numpy()
+
+    def predict_dist(self, X: TableLike) -> RegressionPredictive[Floats]:
+        """The distribution of each row's outcome, which answers in arrays."""
+        fitted = self._fitted()
+        return fitted.targets.finish(fitted.core.predict(self._encoded(X))).as_arrays()
 
     def predict_interval(
-        self, X: Any, level: float = 0.9, *, side: Side = "both", by: Any = None
-    ) -> NDArray[np.float64]:
+        self, X: TableLike, level: float = 0.9, *, side: Side = "both", by: TensorLike | None = None
+    ) -> Floats:
         """Conformal intervals, `[N, 2]` or `[N, D, 2]`.
 
         With `side` "lower" or "upper", that bound alone holds at `level` and the other end is open.
         With `by`, as given to `calibrate`, coverage holds within each group.
         """
-        return self._regions(
-            X, by, partial(self._fitted().conformal.interval, level=level, side=side)
-        )
+        find = partial(self._fitted().conformal.interval, level=level, side=side)
+        return self._regions(X, by, find).numpy()
 
     @property
     def targets_(self) -> dict[str, str]:
         """What was inferred about each target."""
-        outcomes = self._fitted().outcomes
-        phrases = target.describe(outcomes.target_map, outcomes.shape)
-        return dict(zip(outcomes.names, phrases, strict=True))
+        targets = self._fitted().targets
+        phrases = describe(targets.target_map, targets.noise_shape)
+        return dict(zip(targets.names, phrases, strict=True))
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def _read_targets(self, y: Any) -> pd.DataFrame:
-        targets = as_targets(y)
-        dialect = self.dialect or cells.Dialect()
-        for name, values in targets.items():
-            if not cells.holds_numbers(values, dialect):
+    def _read_outcomes(self, y: TableLike) -> pd.DataFrame:
+        outcomes = as_targets(y)
+        dialect = self.dialect or Dialect()
+        for name, given in outcomes.items():
+            values = dialect.blanked(given)
+            style = number_style(values, dialect)
+            if style is None:
                 raise ValueError(
                     f"the target {name!r} holds {values.dropna().iloc[0]!r}, not numbers; "
                     "for labels, use classification"
                 )
-            targets[name] = cells.read_numbers(values, dialect)
-        return targets
+            outcomes[name] = style.read(values)
+        return outcomes
 
-    def _infer_outcomes(self, targets: pd.DataFrame) -> Quantities:
-        check_choice("likelihood", self.likelihood, target.NOISE_SHAPES)
-        names, bounds = list(targets.columns), self.bounds
-        each = isinstance(bounds, list) and any(isinstance(b, tuple | list | str) for b in bounds)
-        if each and len(bounds) != len(names):
+    def _infer_targets(self, outcomes: pd.DataFrame) -> NumericTargets:
+        check_choice("likelihood", self.likelihood, NOISE_SHAPES)
+        names = list(outcomes.columns)
+        bounds: Any = self.bounds  # A list is one target's two ends, or an entry for each target.
+        if not (isinstance(bounds, list) and any(isinstance(b, Sequence) for b in bounds)):
+            bounds = [bounds] * len(names)
+        if len(bounds) != len(names):
             raise ValueError(f"bounds lists {len(bounds)} targets, but y has {len(names)}")
-        maps = [
-            target.infer(targets[name].to_numpy(), name, self.likelihood, own)
-            for name, own in zip(names, bounds if each else [bounds] * len(names), strict=True)
-        ]
-        shape = target.NOISE_SHAPES[self.likelihood]
+        pairs = zip(names, bounds, strict=True)
+        maps = [infer(outcomes[name].to_numpy(), name, self.likelihood, own) for name, own in pairs]
+        shape = NOISE_SHAPES[self.likelihood]
         if not METHODS[self.method].mixtures and shape == "mixture":
             if self.likelihood == "mixture":
                 raise ValueError(f"method={self.method!r} has no mixture likelihood; use 'normal'")
             shape = "normal"
-        return Quantities(names, TargetMap.stack(maps), torch.ones(()), shape)
+        return NumericTargets(names, TargetMap.stack(maps), torch.ones(()), shape)

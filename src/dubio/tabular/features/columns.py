@@ -6,29 +6,30 @@ A column gives `numbers` (`[N, k]`, NaN for a gap) or `codes` (`[N]`, a position
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from dubio._base.arrays import Floats, Positions
 from dubio.files import cells
 from dubio.files.dates import DateStyle, date_style
 from dubio.storage import storable
 
-Floats = NDArray[np.float64]
-
 MAX_LEVELS = 10_000
-_MAX_WORDS = 32
-_MIN_WORD_ROWS = 10
+# Each word is one more input to overfit on, and one in fewer rows than this teaches nothing.
+_MAX_WORDS, _MIN_WORD_ROWS = 32, 10
+# Text is a category if it has few values, or if under this share of its rows are one of a kind.
+_FEW_VALUES, _SINGLE_SHARE = 10, 0.3
+# Failing that, it still is if this share of its rows have a value that occurs this often.
+_COMMON_SHARE, _COMMON_ROWS = 0.2, 5
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|guid|index|rowid)$|[a-z](Id|ID)$|^(Unnamed: \d+)?$")
 _DAY = 86_400.0
-_CYCLES = {"day": _DAY, "week": 7 * _DAY, "year": 365.2425 * _DAY}
+_PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 
 
-@storable
+@storable("column.number")
 @dataclass(frozen=True)
 class Number:
     name: str
@@ -37,32 +38,38 @@ class Number:
     def describe(self) -> str:
         return "number"
 
+    def label(self, value: float) -> str:
+        return f"{value:.6g}"
+
     def numbers(self, values: pd.Series, decimal: str | None = None) -> Floats:
         return self.style.read(values, decimal)[:, None]
 
 
-@storable
+@storable("column.date")
 @dataclass(frozen=True)
 class Date:
-    """Time itself, and the place in each cycle that the training rows go round twice."""
+    """Time itself, and the place in each of the `periods` (seconds) that training spans twice."""
 
     name: str
     style: DateStyle
-    cycles: list[str]
+    periods: list[float]
 
     def describe(self) -> str:
         return "date"
+
+    def label(self, seconds: float) -> str:
+        return str(np.datetime64(int(seconds), "s"))[:10]
 
     def numbers(self, values: pd.Series, decimal: str | None = None) -> Floats:
         return self.features(torch.tensor(self.style.read(values)[:, None])).numpy()
 
     def features(self, seconds: Tensor) -> Tensor:
-        turns = [seconds / seconds.new_tensor(_CYCLES[cycle]) for cycle in self.cycles]
+        turns = [seconds / seconds.new_tensor(period) for period in self.periods]
         angles = [(turn - turn.floor()) * seconds.new_tensor(2 * np.pi) for turn in turns]
         return torch.cat([seconds, *(a.sin() for a in angles), *(a.cos() for a in angles)], 1)
 
 
-@storable
+@storable("column.text")
 @dataclass(frozen=True)
 class Text:
     """Free text, read as its length and the presence of its commonest words."""
@@ -79,7 +86,7 @@ class Text:
         return np.array([*rows, [np.nan] * (1 + len(self.words))], dtype=float)[codes]
 
 
-@storable
+@storable("column.category")
 @dataclass(frozen=True)
 class Category:
     """`levels` have a code each; `rare` values share the next. A gap is the level "".
@@ -100,15 +107,17 @@ class Category:
     def describe(self) -> str:
         return f"category ({len(self.levels) + len(self.rare)} values)"
 
-    def codes(self, values: pd.Series) -> NDArray[np.intp]:
+    def label(self, code: float) -> str:
+        return [*self.levels, "a rare value"][int(code)] or "empty"
+
+    def codes(self, values: pd.Series) -> Positions:
         """-1 for a value that training never saw."""
         codes, keys = cells.keys(values, exact_case=self.exact_case)
         found = pd.Index(self.levels + self.rare, dtype=object).get_indexer(keys)
-        known: NDArray[np.intp] = np.minimum(found, len(self.levels))[codes]
-        return known
+        return np.minimum(found, len(self.levels))[codes]
 
 
-@storable
+@storable("column.ignored")
 @dataclass(frozen=True)
 class Ignored:
     name: str
@@ -121,9 +130,7 @@ class Ignored:
 Column = Number | Date | Text | Category | Ignored
 
 
-def infer(
-    name: str, values: pd.Series, *, categorical: bool = False, dialect: cells.Dialect
-) -> Column:
+def infer(name: str, values: pd.Series, *, categorical: bool, dialect: cells.Dialect) -> Column:
     values = dialect.blanked(values)
     if categorical or isinstance(values.dtype, pd.CategoricalDtype):
         return _category(name, values)
@@ -136,43 +143,17 @@ def infer(
             return Ignored(name, "an id")
         return Number(name, style)
     if (dates := date_style(values, dialect)) is not None:
-        return Date(name, dates, _cycles(dates.read(values)))
+        return Date(name, dates, _periods(dates.read(values)))
     codes, texts = cells.distinct(values)
     counts = np.bincount(codes[codes >= 0], minlength=len(texts))
-    if (counts == 1).sum() < 0.3 * counts.sum() or len(texts) <= 10:
+    if (counts == 1).sum() < _SINGLE_SHARE * counts.sum() or len(texts) <= _FEW_VALUES:
         return _category(name, values)
     wordy = np.mean([" " in text for text in texts]) > 0.5
     if wordy and (words := _common_words(texts, counts)):
         return Text(name, words)
-    if counts[counts >= 5].sum() > 0.2 * len(values):
+    if counts[counts >= _COMMON_ROWS].sum() > _COMMON_SHARE * len(values):
         return _category(name, values)
     return Ignored(name, "nearly every value differs")
-
-
-def typed(values: pd.Series, dialect: cells.Dialect) -> Any:
-    """The column as numbers or dates if it holds them, and otherwise as tidy text."""
-    if isinstance(values.dtype, pd.CategoricalDtype) or values.dtype.kind in "bM":
-        return values
-    if not cells.zero_padded(values) and (style := cells.number_style(values, dialect)):
-        numbers = style.read(values)
-        if not (abs(numbers) >= 2**53).any():
-            return numbers.astype(np.int64) if (numbers == numbers.round()).all() else numbers
-        # Floats would change the digits of a long id.
-        is_id = values.dtype.kind in "OU" and all(t.isdecimal() for t in cells.distinct(values)[1])
-        return values if is_id or values.dtype.kind in "iuf" else numbers
-    if dates := date_style(values, dialect):
-        return pd.to_datetime(dates.read(values), unit="s").round("us")
-    return cells.tidied(values)
-
-
-def moments(values: pd.Series, dialect: cells.Dialect) -> Floats:
-    """Numbers or dates, as numbers that put the rows in order."""
-    style = cells.number_style(values, dialect) or date_style(values, dialect)
-    if style is None or np.isnan(times := style.read(values)).any():
-        raise ValueError(
-            f"{values.name!r} orders the rows, so it needs a number or a date in every row"
-        )
-    return times
 
 
 def _category(name: str, values: pd.Series) -> Category:
@@ -182,16 +163,11 @@ def _category(name: str, values: pd.Series) -> Category:
     counts = counts[counts > 0].sort_values(ascending=False, kind="stable")
     # One row cannot teach what its level means, but together such rows teach what rare means.
     own = min(int((counts > 1).sum()), MAX_LEVELS)
-    return Category(
-        name,
-        sorted(counts.index[:own]),
-        sorted(counts.index[own:][:MAX_LEVELS]),
-        exact_case,
-        cells.distinct(values)[1][: 2 * MAX_LEVELS],
-    )
+    levels, rare = sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS])
+    return Category(name, levels, rare, exact_case, cells.distinct(values)[1][: 2 * MAX_LEVELS])
 
 
-def _cycles(seconds: Floats) -> list[str]:
+def _periods(seconds: Floats) -> list[float]:
     times = np.unique(seconds[~np.isnan(seconds)])
     if len(times) < 3:
         return []
@@ -200,14 +176,14 @@ def _cycles(seconds: Floats) -> list[str]:
     def resolved(period: float) -> bool:
         return bool(span >= 2 * period and step < 0.6 * period and np.ptp(times % period) > 0)
 
-    return [cycle for cycle, period in _CYCLES.items() if resolved(period)]
+    return [period for period in _PERIODS if resolved(period)]
 
 
 def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.casefold()))
 
 
-def _common_words(texts: list[str], counts: NDArray[Any]) -> list[str]:
+def _common_words(texts: list[str], counts: Positions) -> list[str]:
     rows: Counter[str] = Counter()
     for text, count in zip(texts, counts.tolist(), strict=True):
         rows.update(dict.fromkeys(_words(text), count))

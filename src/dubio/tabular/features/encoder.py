@@ -7,55 +7,27 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from dubio._base.batches import split_rows
 from dubio._base.checks import as_tensor, check_columns
-from dubio.evaluation.profile import Profile
+from dubio._base.chunks import chunk_slices
+from dubio.evaluation.profile import Profile, ProfiledColumn
 from dubio.files.cells import Dialect, NumberStyle, decimal_mark
+from dubio.files.table import Table
 from dubio.storage import storable
 from dubio.tabular.features import columns
 from dubio.tabular.features.columns import Category, Column, Ignored, Number, Text
+from dubio.tabular.features.layout import Layout
 from dubio.tabular.features.scaling import Scaling, Scalings
 
-_MAX_ONE_HOT = 16
-_PLACE_SIZE = 8
-_STAND_INS = 16
+# Each opinion has its own, so more of them show a gap's effect more evenly.
+_IMPUTATIONS = 16
 _CELLS_AT_ONCE = 1 << 17
 _NUMBER, _FLAG, _CATEGORY, _REPEATED, _UNUSED = range(5)
 
 
-@storable
-@dataclass(frozen=True, eq=False)
-class Layout:
-    """`code_sizes` counts the levels of each code, and the first `n_categories` are categories.
-
-    `stand_ins` (`[16, width]`) are typical values. Each opinion takes its own for a NaN, so that
-    what was not measured, or never seen, shows as disagreement.
-    """
-
-    n_numbers: int
-    n_flags: int
-    code_sizes: list[int]
-    n_categories: int
-    stand_ins: Tensor
-
-    @property
-    def n_plain(self) -> int:
-        return self.n_numbers + self.n_flags
-
-    def places(self, x: Tensor) -> Tensor:
-        """Rows as points, for distances. A code becomes a corner of a cube; NaN stays NaN."""
-        codes = x[:, self.n_plain : self.n_plain + self.n_categories, None]
-        # Multiplying by an odd number scatters neighbouring codes, and keeps them distinct.
-        scattered = codes * 157 / 2.0 ** torch.arange(_PLACE_SIZE, device=x.device)
-        corners = (scattered.floor() % 2 - 0.5) * (4 / _PLACE_SIZE) ** 0.5
-        return torch.cat([x[:, : self.n_plain], corners.flatten(1)], 1)
-
-
-@storable
+@storable("encoder")
 @dataclass(frozen=True, eq=False)
 class Encoder:
     """`scalings` has one list for each column, with one entry for each number that it gives."""
@@ -64,17 +36,15 @@ class Encoder:
     scalings: list[list[Scaling]]
     named: bool
     dialect: Dialect
+    # A category with more levels is embedded, which is cheaper and shares what levels teach.
+    max_one_hot: int = 16
 
     @classmethod
     def fit(
-        cls,
-        frame: pd.DataFrame,
-        named: bool,
-        categorical: Collection[str],
-        dialect: Dialect,
-        unused: dict[str, str],
+        cls, table: Table, categorical: Collection[str], dialect: Dialect, unused: dict[str, str]
     ) -> Self:
         """`unused` names the columns to ignore, each with the reason."""
+        frame = table.frame
         check_columns(categorical, frame.columns, "the table")
         settled = dialect.settled(frame)
         kinds = [
@@ -86,36 +56,41 @@ class Encoder:
         if all(isinstance(kind, Ignored) for kind in kinds):
             reasons = "; ".join(f"{kind.name!r} is {kind.describe()}" for kind in kinds[:5])
             raise ValueError(f"no column is left to learn from: {reasons}")
-        scalings = [
-            []
-            if isinstance(kind, Category | Ignored)
-            else [
-                Scaling.fit(feature)
-                for feature in kind.numbers(dialect.blanked(frame[kind.name])).T
-            ]
-            for kind in kinds
-        ]
-        return cls(kinds, scalings, named, dialect)
 
-    def layout(self, cells: Tensor) -> Layout:
-        """Stand-ins draw each column from other rows, so that they are no row of the table."""
+        def scalings(kind: Column) -> list[Scaling]:
+            if isinstance(kind, Category | Ignored):
+                return []
+            return [Scaling.fit(own) for own in kind.numbers(dialect.blanked(frame[kind.name])).T]
+
+        return cls(kinds, [scalings(kind) for kind in kinds], table.named, dialect)
+
+    def encode_training(self, table: Table) -> tuple[Tensor, Layout, list[Profile | None]]:
+        """The training rows in float32, their layout, and how each column is spread."""
+        cells = self.read(table)
+        profiles = [
+            None
+            if isinstance(column, Ignored | Text)
+            else Profile.fit(values[:, 0], isinstance(column, Category))
+            for column, values in zip(self.columns, self.by_column(cells), strict=True)
+        ]
+        inputs = self._inputs
+        sizes = inputs.n_numbers, inputs.n_flags, inputs.code_sizes, inputs.n_categories
+        return self.encode(cells, torch.float32), Layout(*sizes, self._imputations(cells)), profiles
+
+    def _imputations(self, cells: Tensor) -> Tensor:
+        """Each column's even quantiles, in an order of its own, so that they make no real row."""
         drawn = []
         for values in self.by_column(cells[torch.randperm(len(cells))[:1000]]):
             known = values[~values.isnan().any(1)]
             known = known if len(known) else values.nan_to_num()
             ordered = known[known[:, 0].argsort()] if known.shape[1] else known
-            places = (torch.randperm(_STAND_INS) + 0.5) * len(known) / _STAND_INS
-            drawn.append(ordered[places.long()])
-        inputs = self._inputs
-        stand_ins = self.encode(torch.cat(drawn, 1))
-        return Layout(
-            inputs.n_numbers, inputs.n_flags, inputs.code_sizes, inputs.n_categories, stand_ins
-        )
+            ranks = (torch.randperm(_IMPUTATIONS) + 0.5) * len(known) / _IMPUTATIONS
+            drawn.append(ordered[ranks.long()])
+        return self.encode(torch.cat(drawn, 1))
 
-    def read(self, frame: pd.DataFrame) -> Tensor:
+    def read(self, table: Table) -> Tensor:
         """The cells: each column's numbers or code, with NaN for a gap or an unseen category."""
-        # A table may be saved with another decimal mark than training's. Only inputs can show that.
-        styles, decimal = self._styles, frame.attrs.get("decimal")
+        frame, styles = table.frame, self._styles
         kinds = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True))
         # Columns that are numbers already come out together, since each look-up is slow.
         ready = [n for n, style in styles.items() if kinds[n].kind in "fiub" and not style.missing]
@@ -125,9 +100,11 @@ class Encoder:
         elif len(ready) == sum(self._widths):
             return as_tensor(block)
 
+        # A table may be saved with another decimal mark than training's. Only inputs can show that.
+        decimal = table.decimal
         marks = {style.decimal for style in styles.values()}
         if decimal is None and len(marks) == 1 and len(ready) < len(styles):
-            plain = marks == {"."} and frame.attrs.get("separator") == ","
+            plain = marks == {"."} and table.separator == ","
             decimal = decimal_mark(frame, styles) or ("." if plain else None)
         found = dict(zip(ready, block.T[..., None], strict=False))
         for column in self.columns:
@@ -146,41 +123,35 @@ class Encoder:
         return list(cells.split(self._widths, 1))
 
     def encode(self, cells: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        chunks = split_rows(cells, max(_CELLS_AT_ONCE // cells.shape[1], 1))
-        return torch.cat([self._inputs(chunk.contiguous()).to(dtype) for chunk in chunks])
+        chunks = chunk_slices(cells, _CELLS_AT_ONCE // cells.shape[1])
+        return torch.cat([self._inputs(cells[rows].contiguous()).to(dtype) for rows in chunks])
 
-    def linear(self, cells: Tensor, limit: int) -> Tensor:
-        """Standardised columns with no bend in them, one-hot categories, gap flags and a one."""
-        sizes = {
-            c.name: c.size if isinstance(c, Category) else len(s)
-            for c, s in zip(self.columns, self.scalings, strict=True)
-        }
-        if sum(sizes.values()) > limit:
-            widest = max(sizes, key=sizes.__getitem__)
-            raise ValueError(
-                f"the columns make {sum(sizes.values())} inputs, and the limit is {limit}; "
-                f"{widest!r} makes most"
-            )
-        # No training row has a surprise, so a row with one is far from all of them.
-        surprises = self.surprises(cells)[:, None]
-        parts = [torch.ones_like(surprises), 100 * surprises]
+    def design_matrix(self, cells: Tensor, unseen_distance: float) -> Tensor:
+        """A one, standardised columns, one-hot categories and gap flags, for a linear model."""
+        # No training row has an unseen value, so a row with one is far from all of them.
+        unseen = self.count_unseen(cells)[:, None]
+        parts = [torch.ones_like(unseen), unseen_distance * unseen]
         for source, feature in zip(self._sources, cells.split(1, 1), strict=True):
             if isinstance(source, Category):
                 parts.append((feature == torch.arange(source.size)).double())
-            else:
-                parts.append(((feature - source.centre) / source.spread).nan_to_num())
-                parts += [feature.isnan().double()] * source.saw_gaps
+                continue
+            parts.append(((feature - source.centre) / source.spread).nan_to_num())
+            if source.saw_gaps:
+                parts.append(feature.isnan().double())
         return torch.cat(parts, 1)
 
-    def profiles(self, cells: Tensor) -> list[Profile | None]:
+    def beside_training(
+        self, cells: Tensor, profiles: list[Profile | None]
+    ) -> list[ProfiledColumn]:
         return [
-            None
-            if isinstance(column, Ignored | Text)
-            else Profile.fit(values[:, 0], isinstance(column, Category))
-            for column, values in zip(self.columns, self.by_column(cells), strict=True)
+            ProfiledColumn(column.name, profile, values[:, 0], column.label)
+            for column, profile, values in zip(
+                self.columns, profiles, self.by_column(cells), strict=True
+            )
+            if profile is not None and not isinstance(column, Ignored | Text)
         ]
 
-    def surprises(self, cells: Tensor) -> Tensor:
+    def count_unseen(self, cells: Tensor) -> Tensor:
         """How many of each row's cells hold a category, or a gap, that training never saw."""
         return (cells.isnan() & self._never_missing).sum(1).double()
 
@@ -204,50 +175,48 @@ class Encoder:
     @cached_property
     def _never_missing(self) -> Tensor:
         """Marks the first of the cells that each column without gaps in training gives."""
+        sources = (pair for own in self._by_column for pair in enumerate(own))
         return torch.tensor(
-            [
-                place == 0 and (isinstance(source, Category) or not source.saw_gaps)
-                for own in self._by_column
-                for place, source in enumerate(own)
-            ]
+            [i == 0 and (isinstance(s, Category) or not s.saw_gaps) for i, s in sources]
         )
 
     @cached_property
     def _inputs(self) -> "_Inputs":
-        return _Inputs(self._sources)
+        return _Inputs(self._sources, self.max_one_hot)
 
 
 class _Inputs:
     """From cells to a network's inputs. Each kind of input keeps the order of the columns."""
 
-    def __init__(self, sources: list[Scaling | Category]) -> None:
-        numeric = {place: s for place, s in enumerate(sources) if isinstance(s, Scaling)}
-        sizes = {place: s.size for place, s in enumerate(sources) if isinstance(s, Category)}
-        self.scalings = scalings = Scalings([numeric.get(place) for place in range(len(sources))])
-        self.categories = [place for place, size in sizes.items() if size > _MAX_ONE_HOT]
-        hot = [(p, level) for p, n in sizes.items() if n <= _MAX_ONE_HOT for level in range(n)]
-        self.hot, self.levels = [p for p, _ in hot], torch.tensor([level for _, level in hot])
+    def __init__(self, sources: list[Scaling | Category], max_one_hot: int) -> None:
+        numeric = {cell: s for cell, s in enumerate(sources) if isinstance(s, Scaling)}
+        sizes = {cell: s.size for cell, s in enumerate(sources) if isinstance(s, Category)}
+        self.scalings = scalings = Scalings([numeric.get(cell) for cell in range(len(sources))])
+        self.categories = [cell for cell, size in sizes.items() if size > max_one_hot]
+        hot = [(p, level) for p, n in sizes.items() if n <= max_one_hot for level in range(n)]
+        self.one_hot = [cell for cell, _ in hot]
+        self.levels = torch.tensor([level for _, level in hot])
         # The kind and the cell of each value that `__call__` computes.
         computed = [
-            *((_scaled_kind(source), place) for place, source in enumerate(sources)),
-            *((_FLAG, place) for place in scalings.gaps_of),
-            *((_NUMBER, place) for place in scalings.ranks_of),
-            *((_REPEATED, place) for place in scalings.codes_of),
-            *((_FLAG, place) for place in self.hot),
-            *((_CATEGORY, place) for place in self.categories),
+            *((_scaled_kind(source), cell) for cell, source in enumerate(sources)),
+            *((_FLAG, cell) for cell in scalings.gaps_of),
+            *((_NUMBER, cell) for cell in scalings.ranks_of),
+            *((_REPEATED, cell) for cell in scalings.codes_of),
+            *((_FLAG, cell) for cell in self.one_hot),
+            *((_CATEGORY, cell) for cell in self.categories),
         ]
         counts = Counter(kind for kind, _ in computed)
         order = sorted(range(len(computed)), key=computed.__getitem__)
         self.order = torch.tensor(order[: len(order) - counts[_UNUSED]])
         self.n_numbers, self.n_flags = counts[_NUMBER], counts[_FLAG]
         self.n_categories = len(self.categories)
-        self.code_sizes = [sizes[place] for place in self.categories]
-        self.code_sizes += [numeric[place].code_size for place in scalings.codes_of]
+        self.code_sizes = [sizes[cell] for cell in self.categories]
+        self.code_sizes += [numeric[cell].code_size for cell in scalings.codes_of]
 
     def __call__(self, cells: Tensor) -> Tensor:
         parts = self.scalings(cells)
-        if self.hot:
-            codes = cells[:, self.hot]
+        if self.one_hot:
+            codes = cells[:, self.one_hot]
             parts.append((codes == self.levels) + codes * 0)
         if self.categories:
             parts.append(cells[:, self.categories])

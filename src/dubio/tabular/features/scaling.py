@@ -5,24 +5,30 @@ from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor
 from dubio.storage import storable
 
 _SAMPLE = 200_000
-_MIN_GAPS = 10
-_SQUASH = 3.0
-_KNOTS = 33
+# A flag, or a code of its own, lets a network memorise any fewer rows than this.
+_MIN_ROWS = 10
+# Standard deviations. A wider range keeps tails linear, and lets one extreme row dominate.
+_LINEAR_RANGE = 3.0
+# A feature with up to this many values is learned well without ranks or codes.
+_FEW_VALUES = 16
+# Ranks are added where scaled values follow them less closely than this correlation.
+_KNOTS, _EVEN = 33, 0.9
+# Codes are added where the average value has enough rows to learn an effect of its own.
 _ROWS_PER_VALUE = 100
 
 
-@storable
+@storable("scaling")
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """A feature is standardised, and its tails grow only logarithmically. It may also give:
+    """A feature is standardised, and grows logarithmically past `linear_range`. It may also give:
 
     - a gap flag, if training saw enough gaps to learn from. Other gaps stay NaN;
     - its rank, interpolated between `knots`, if most of its values crowd into a small range;
@@ -31,44 +37,34 @@ class Scaling:
 
     centre: float
     spread: float
+    linear_range: float
     binary: bool
-    gaps: int
+    saw_gaps: bool
+    flags_gaps: bool
     knots: Tensor | None
     edges: Tensor | None
 
     @classmethod
-    def fit(cls, values: NDArray[np.float64]) -> Self:
+    def fit(cls, values: Floats) -> Self:
         gaps = np.isnan(values)
         seen = np.sort(values[~gaps][:: max(len(values) // _SAMPLE, 1)])
         seen = seen if len(seen) else np.zeros(1)
         distinct, counts = np.unique(seen, return_counts=True)
-        trim = min(max(len(seen) // 200, 1), (len(seen) - 1) // 10)
-        inner = seen.clip(seen[trim], seen[-1 - trim])
-        inner = inner if inner[-1] > inner[0] else seen
-        centre, spread = float(inner.mean()), float(inner[-1] - inner[0])
-        if spread == 0:  # Any change in a constant is large.
-            centre, spread = float(seen[0]), abs(float(seen[0])) * 1e-3 or 1e-3
-        elif len(distinct) > 2:
-            spread *= float(((inner - centre) / spread).std())
+        binary = len(distinct) <= 2
+        centre, spread = _centre_and_spread(seen, binary)
         knots = edges = None
-        if len(distinct) > 16:
-            quantiles = np.quantile(distinct, np.linspace(0, 1, _KNOTS))
+        if len(distinct) > _FEW_VALUES:
             ranks = np.linspace(0, 1, _KNOTS)
-            squashed = _squash(as_tensor((quantiles - centre) / spread)).numpy()
-            evenness = np.corrcoef(squashed, ranks)[0, 1]
-            knots = as_tensor(quantiles) if evenness < 0.9 else None
-            repeated = distinct[counts >= _MIN_GAPS]
-            if len(distinct) * _ROWS_PER_VALUE <= len(seen) and len(repeated) > 16:
+            quantiles = as_tensor(np.quantile(distinct, ranks))
+            scaled = _soft_clip((quantiles - centre) / spread, _LINEAR_RANGE)
+            knots = quantiles if np.corrcoef(scaled.numpy(), ranks)[0, 1] < _EVEN else None
+            repeated = distinct[counts >= _MIN_ROWS]
+            if len(distinct) * _ROWS_PER_VALUE <= len(seen) and len(repeated) > _FEW_VALUES:
                 edges = as_tensor((repeated[1:] + repeated[:-1]) / 2)
-        return cls(centre, spread, len(distinct) <= 2, int(gaps.sum()), knots, edges)
-
-    @property
-    def saw_gaps(self) -> bool:
-        return self.gaps > 0
-
-    @property
-    def flags_gaps(self) -> bool:
-        return self.gaps >= _MIN_GAPS
+        n_gaps = int(gaps.sum())
+        return cls(
+            centre, spread, _LINEAR_RANGE, binary, n_gaps > 0, n_gaps >= _MIN_ROWS, knots, edges
+        )
 
     @property
     def code_size(self) -> int:
@@ -82,42 +78,50 @@ class Scalings:
     """
 
     def __init__(self, scalings: list[Scaling | None]) -> None:
-        own = {place: scaling for place, scaling in enumerate(scalings) if scaling is not None}
-        self.gaps_of = [place for place, scaling in own.items() if scaling.flags_gaps]
-        knots = {place: s.knots for place, s in own.items() if s.knots is not None}
-        edges = {place: s.edges for place, s in own.items() if s.edges is not None}
+        own = {index: scaling for index, scaling in enumerate(scalings) if scaling is not None}
+        knots = {index: s.knots for index, s in own.items() if s.knots is not None}
+        edges = {index: s.edges for index, s in own.items() if s.edges is not None}
+        self.gaps_of = [index for index, scaling in own.items() if scaling.flags_gaps]
         self.ranks_of, self.codes_of = list(knots), list(edges)
-        # As tensors, because an exported graph would round plain numbers to float32.
-        self.centres, self.spreads, self.fills = torch.tensor(
-            [
-                (s.centre, s.spread, s.centre if s.flags_gaps else np.nan) if s else (0, 1, np.nan)
-                for s in scalings
-            ],
-            dtype=torch.float64,
-        ).T.contiguous()
         self.knots = torch.stack(list(knots.values())) if knots else None
         self.edges = pad_sequence(list(edges.values()), True, np.inf) if edges else None
+        # As tensors, because an exported graph would round plain numbers to float32.
+        numbers = [(s.centre, s.spread, s.linear_range) if s else (0, 1, 1) for s in scalings]
+        columns = torch.tensor(numbers, dtype=torch.float64).T.contiguous()
+        self.centres, self.spreads, self.linear_ranges = columns
+        self.fills = torch.full_like(self.centres, torch.nan)
+        self.fills[self.gaps_of] = self.centres[self.gaps_of]
 
     def __call__(self, values: Tensor) -> list[Tensor]:
         """Every feature scaled; and then any gap flags, ranks and codes."""
-        gaps = values.isnan()
-        parts = [gaps[:, self.gaps_of].to(values)] if self.gaps_of else []
-        values = values.where(~gaps, self.fills) if self.gaps_of else values
+        extras = []
+        if self.gaps_of:
+            gaps = values.isnan()
+            extras.append(gaps[:, self.gaps_of].to(values))
+            values = values.where(~gaps, self.fills)
         if self.knots is not None:
             beyond = values[:, self.ranks_of, None] - self.knots[:, :-1]
             passed = beyond / self.knots.diff().clamp(min=1e-300)
-            parts.append((passed.clamp(0, 1).mean(2) - 0.5) * 12**0.5)
+            extras.append((passed.clamp(0, 1).mean(2) - 0.5) * 12**0.5)  # of unit variance
         if self.edges is not None:
             coded = values[:, self.codes_of]
-            if torch.compiler.is_exporting():
-                codes = (coded[..., None] > self.edges).to(values).sum(2)
-            else:
-                codes = torch.searchsorted(self.edges, coded.T.contiguous()).T
-            parts.append(codes + coded * 0)
-        return [_squash((values - self.centres) / self.spreads), *parts]
+            codes = torch.searchsorted(self.edges, coded.T.contiguous()).T
+            extras.append(codes + coded * 0)  # NaN stays NaN
+        return [_soft_clip((values - self.centres) / self.spreads, self.linear_ranges), *extras]
 
 
-def _squash(values: Tensor) -> Tensor:
+def _centre_and_spread(ordered: Floats, binary: bool) -> tuple[float, float]:
+    """The mean and standard deviation with the outer 0.5% winsorised; for two values, their gap."""
+    trim = min(max(len(ordered) // 200, 1), (len(ordered) - 1) // 10)
+    inner = ordered.clip(ordered[trim], ordered[-1 - trim])
+    inner = inner if inner[-1] > inner[0] else ordered
+    centre, extent = float(inner.mean()), float(inner[-1] - inner[0])
+    if extent == 0:  # Any change in a constant is large.
+        return float(ordered[0]), abs(float(ordered[0])) * 1e-3 or 1e-3
+    return centre, extent if binary else extent * float(((inner - centre) / extent).std())
+
+
+def _soft_clip(values: Tensor, linear_range: Tensor | float) -> Tensor:
     """asinh, written out because torch's own is several times slower."""
-    size = (values / _SQUASH).abs().clamp(max=1e30)
-    return (size + (size.square() + 1).sqrt()).log() * values.sign() * _SQUASH
+    size = (values / linear_range).abs().clamp(max=1e30)
+    return (size + (size.square() + 1).sqrt()).log() * values.sign() * linear_range

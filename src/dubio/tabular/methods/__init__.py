@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from dubio.tabular.methods import drawn, ensemble, gp, laplace, mcmc
 from dubio.tabular.problem import Problem, Trained
@@ -18,8 +19,8 @@ class Method:
 METHODS = {
     "ensemble": Method(ensemble.train, mixtures=True),
     "gp": Method(gp.train, mixtures=False),
-    "variational": Method(drawn.variational, mixtures=True),
-    "dropout": Method(drawn.dropout, mixtures=True),
+    "variational": Method(partial(drawn.train, layers="variational"), mixtures=True),
+    "dropout": Method(partial(drawn.train, layers="dropout", dropout=0.05), mixtures=True),
     "mcmc": Method(mcmc.train, mixtures=False),
     "laplace": Method(laplace.train, mixtures=False),
 }

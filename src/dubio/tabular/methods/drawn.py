@@ -1,20 +1,16 @@
-"""Monte Carlo dropout and variational weights. Each fold's network draws many times."""
+"""Monte Carlo dropout and variational weights. Each fold's one network draws many times."""
 
-from dubio.tabular.methods.ensemble import Ensemble, best_single
-from dubio.tabular.networks.crossfit import CrossFit
-from dubio.tabular.networks.extrapolation import Edges
+from dubio.tabular.methods.ensemble import Ensemble
+from dubio.tabular.networks.crossfit import best_of, candidates
+from dubio.tabular.networks.extrapolation import Extrapolation
+from dubio.tabular.networks.network import Layers
+from dubio.tabular.networks.recipes import flexible_recipe
 from dubio.tabular.problem import Problem, Trained
 
 
-def dropout(problem: Problem) -> Trained:
-    return _trained(problem, best_single(problem, layers="dropout", dropout=0.05))
-
-
-def variational(problem: Problem) -> Trained:
-    return _trained(problem, best_single(problem, layers="variational"))
-
-
-def _trained(problem: Problem, fit: CrossFit) -> Trained:
-    held_out = problem.head.likelihood().predictive(fit.outputs.double())
-    core = Ensemble(problem.head, [fit.network], None, edges=Edges.fit(problem, fit.network))
+def train(problem: Problem, layers: Layers, dropout: float = 0.0) -> Trained:
+    fit = best_of(candidates(problem, flexible_recipe(problem, 1, layers, dropout)))
+    network = fit.final.network
+    held_out = problem.head.likelihood.predictive(fit.outputs.double())
+    core = Ensemble(problem.head, [network], Extrapolation.fit(problem, network))
     return Trained(core, fit.rows, held_out, noise_share=fit.noise_share)

@@ -1,6 +1,7 @@
-"""Laplace's method on the last layer of each fold's network."""
+"""Laplace's method on the last layer of each fold's network (Kristiadi et al. 2020)."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,12 +12,15 @@ from dubio.inference.laplace import evidence_optimum, last_layer_belief
 from dubio.predictive import Predictive
 from dubio.predictive.latent import Latent
 from dubio.storage import storable
-from dubio.tabular.methods.ensemble import best_single
-from dubio.tabular.networks.network import FrozenNetwork
+from dubio.tabular.networks.crossfit import FoldMembers, best_of, candidates
+from dubio.tabular.networks.network import PASS_ROWS, FrozenNetwork
+from dubio.tabular.networks.recipes import flexible_recipe
 from dubio.tabular.problem import Head, Problem, Trained
 
+_ROWS_PER_SUM = 2048
 
-@storable
+
+@storable("core.last_layers")
 @dataclass(frozen=True, eq=False)
 class LastLayers:
     """For each member: its curvature's tensors, and its prior precision."""
@@ -26,55 +30,59 @@ class LastLayers:
     blocks: list[dict[str, Tensor]]
     precisions: Tensor
 
-    def predict(self, x: Tensor) -> Predictive:
-        return self.head.likelihood().latent_predictive(self.belief(x))
+    @classmethod
+    def fit(cls, problem: Problem, members: FoldMembers) -> Self:
+        network, head = members.network, problem.head
+        n_features = network.architecture.width + 1
+        sums = [LastLayerSums("auto", head.n_outputs, n_features) for _ in members.folds]
+        weights = problem.member_weights(members.folds).split(_ROWS_PER_SUM)
+        for x, weight in zip(problem.x.split(_ROWS_PER_SUM), weights, strict=True):
+            features, outputs = _last_layer(network, x.double())
+            features = features * weight.T.sqrt()[..., None]
+            for member, own in enumerate(sums):
+                own.add(features[member], head.likelihood.information(outputs[member]))
+        blocks = [own.block() for own in sums]
+        squares = [weight.square().sum((1, 2)) for weight in network.module.layers[-1].parameters()]
+        pairs = zip(blocks, torch.stack(squares).sum(0).tolist(), strict=True)
+        precisions = [evidence_optimum(block.values, square, None)[0] for block, square in pairs]
+        tensors = [dict(block.state_dict()) for block in blocks]
+        return cls(head, network, tensors, torch.tensor(precisions, dtype=torch.float64))
 
-    def belief(self, x: Tensor) -> Latent:
-        beliefs = [
-            last_layer_belief(Block(**block), *parts)
-            for block, *parts in zip(
-                self.blocks, self.precisions, *_last_layer(self.network, x), strict=True
-            )
-        ]
-        size = beliefs[0].mean.shape[1]
-        mixings = [torch.eye(size).to(x) if b.mixing is None else b.mixing for b in beliefs]
-        return Latent(
+    def predict(self, x: Tensor) -> Predictive:
+        beliefs = self.beliefs(x)
+        identity = torch.eye(self.head.n_outputs).to(x)
+        mixings = [identity if belief.mixing is None else belief.mixing for belief in beliefs]
+        latent = Latent(
             torch.stack([belief.mean for belief in beliefs]),
             torch.stack([belief.std for belief in beliefs]),
             torch.stack([mixing if mixing.ndim == 3 else mixing[None] for mixing in mixings]),
         )
+        return self.head.likelihood.latent_predictive(latent)
+
+    def beliefs(self, x: Tensor) -> list[Latent]:
+        """Each member's, about its outputs."""
+        features, outputs = _last_layer(self.network, x)
+        return [
+            last_layer_belief(Block(**block), self.precisions[i], features[i], outputs[i])
+            for i, block in enumerate(self.blocks)
+        ]
 
 
 def train(problem: Problem) -> Trained:
-    best = best_single(problem)
-    scoring, folds = _posteriors(problem, best.scoring, best.scoring_folds), problem.folds
-    core = _posteriors(problem, best.network, best.folds) if folds.ordered else scoring
+    folds, head = problem.folds, problem.head
+    best = best_of(candidates(problem, flexible_recipe(problem, members=1)))
+    scoring = LastLayers.fit(problem, best.scoring)
+    core = LastLayers.fit(problem, best.final) if folds.ordered else scoring
     parts = []
     for fold in range(folds.count):
-        belief = scoring.belief(problem.x[folds.scored(fold)].double())
-        assert belief.mixing is not None
-        mixing = belief.mixing[fold].expand(belief.mean.shape[1], -1, -1)
-        parts.append(Latent(belief.mean[fold, None], belief.std[fold, None], mixing))
-    return Trained(core, best.rows, problem.head.likelihood().latent_predictive(Latent.cat(parts)))
-
-
-def _posteriors(problem: Problem, network: FrozenNetwork, member_folds: Tensor) -> LastLayers:
-    likelihood, size = problem.head.likelihood(), problem.head.n_outputs
-    sums = [LastLayerSums("auto", size, network.shape.width + 1) for _ in member_folds]
-    shares = problem.folds.trains(member_folds) * problem.weight[:, None]
-    for x, share in zip(problem.x.split(2048), shares.split(2048), strict=True):
-        for own, features, output, weight in zip(
-            sums, *_last_layer(network, x.double()), share.T, strict=True
-        ):
-            own.add(features * weight.sqrt()[:, None], likelihood.information(output))
-    blocks = [own.block() for own in sums]
-    norms = sum(p.square().sum((1, 2)) for p in network.module.layers[-1].parameters())
-    pairs = zip(blocks, norms.tolist(), strict=True)  # type: ignore[union-attr]
-    precisions = [evidence_optimum(block.values, norm, None)[0] for block, norm in pairs]
-    tensors = [dict(block.state_dict()) for block in blocks]
-    return LastLayers(problem.head, network, tensors, torch.tensor(precisions, dtype=torch.float64))
+        belief = scoring.beliefs(problem.x[folds.scored(fold)].double())[fold]
+        mixing = torch.eye(head.n_outputs).double() if belief.mixing is None else belief.mixing
+        mixing = mixing.expand(len(belief.mean), -1, -1)
+        parts.append(Latent(belief.mean[None], belief.std[None], mixing))
+    return Trained(core, best.rows, head.likelihood.latent_predictive(Latent.cat(parts)))
 
 
 def _last_layer(network: FrozenNetwork, x: Tensor) -> tuple[Tensor, Tensor]:
-    hidden = torch.cat([network.module.hidden(rows) for rows in x.split(256)], 1)
+    """Its inputs, with a one for the bias, and its outputs."""
+    hidden = torch.cat([network.module.hidden(rows) for rows in x.split(PASS_ROWS)], 1)
     return functional.pad(hidden, (0, 1), value=1), network.module.layers[-1](hidden)

@@ -7,71 +7,80 @@ from torch import Tensor
 from torch.func import functional_call
 
 from dubio.inference.mcmc import Diagnostics, Flat, sample
-from dubio.tabular.methods.ensemble import Ensemble, flexible_recipe
-from dubio.tabular.networks.crossfit import cross_fit
-from dubio.tabular.networks.extrapolation import Edges
+from dubio.tabular.methods.ensemble import Ensemble
+from dubio.tabular.networks.crossfit import FoldMembers, cross_fit
+from dubio.tabular.networks.extrapolation import Extrapolation
 from dubio.tabular.networks.network import FrozenNetwork
+from dubio.tabular.networks.recipes import flexible_recipe
 from dubio.tabular.problem import Problem, Trained
 
-_WIDTH, _DRAWS, _WARMUP, _LEAPS, _THIN = 24, 40, 40, 12, 4
+# A small, smooth network mixes sooner, at some cost in accuracy.
+_WIDTH, _FREQUENCIES, _MAX_FREQUENCY = 24, 2, 0.3
+# Longer chains mix better and take longer. Every kept draw is one more member at prediction.
+_DRAWS, _WARMUP, _LEAPS, _THIN = 40, 40, 12, 4
+# Past this, minibatch steps are so much cheaper that twice as many still take less time.
 _MAX_HMC_ROWS = 1000
+# Of a time limit, for training the chains' start.
+_START_SHARE = 0.4
 
 
 def train(problem: Problem) -> Trained:
-    recipe, folds, head = flexible_recipe(problem), problem.folds, problem.head
-    width = max(_WIDTH, 2 * head.size)
-    recipe = replace(recipe, width=width, waves=min(recipe.waves, 2), frequency=0.3, per_fold=1)
-    start = cross_fit(problem.hurried(0.4), recipe)
-    scoring = _chains(
-        problem.hurried(0.5 if folds.ordered else 1), start.scoring, start.scoring_folds
+    folds, likelihood = problem.folds, problem.head.likelihood
+    recipe = flexible_recipe(problem, members=1)
+    small = replace(
+        recipe.architecture,
+        width=max(_WIDTH, 2 * problem.head.size),
+        n_frequencies=min(recipe.architecture.n_frequencies, _FREQUENCIES),
+        max_frequency=_MAX_FREQUENCY,
     )
-    final = _chains(problem, start.network, start.folds) if folds.ordered else scoring
+    start = cross_fit(problem.with_time_share(_START_SHARE), replace(recipe, architecture=small))
+    scoring = _chains(problem.with_time_share(0.5 if folds.ordered else 1), start.scoring)
+    final = _chains(problem, start.final) if folds.ordered else scoring
     outputs = [
         scoring(problem.x[folds.scored(fold)].double())[fold :: folds.count]
         for fold in range(folds.count)
     ]
     # Chains see different rows, so each is compared only with itself.
-    means = head.likelihood().predictive(final(problem.x[:32].double())).members
-    traces = means.unflatten(0, (-1, len(start.folds))).flatten(1)[:, None]
+    means = likelihood.predictive(final(problem.x[:32].double())).members
+    traces = means.unflatten(0, (-1, len(start.final.folds))).flatten(1)[:, None]
     complaint = Diagnostics.of(traces).complaint
-    held_out = head.likelihood().predictive(torch.cat(outputs, 1))
-    core = Ensemble(head, [final], None, edges=Edges.fit(problem, start.network))
+    held_out = likelihood.predictive(torch.cat(outputs, 1))
+    core = Ensemble(problem.head, [final], Extrapolation.fit(problem, start.final.network))
     return Trained(core, start.rows, held_out, [complaint] if complaint else [])
 
 
-def _chains(problem: Problem, start: FrozenNetwork, member_folds: Tensor) -> FrozenNetwork:
+def _chains(problem: Problem, members: FoldMembers) -> FrozenNetwork:
     """A network whose members are draws, with the chains varying fastest."""
-    network = start.thawed().to(problem.device)
-    flat, (likelihood, y) = Flat(network, lead=1), problem.objective()
-    shares = (problem.folds.trains(member_folds) * problem.weight[:, None]).T.to(problem.device)
-    x, y = problem.x.to(problem.device), y.to(problem.device)
-    x = x.where(~x.isnan(), network.stand_ins[0])
+    start, device = members.network, problem.device
+    network = start.thawed().to(device)
+    flat = Flat(network, lead=1)
+    likelihood, y = problem.objective()
+    x, y = problem.x.to(device), y.to(device)
+    x = x.where(~x.isnan(), network.imputations[0])
+    weights = problem.member_weights(members.folds).T.to(device)
 
-    def log_likelihood(position: Tensor, rows: Tensor) -> Tensor:
+    def log_likelihood(position: Tensor, rows: Tensor | slice) -> Tensor:
         output = functional_call(network, flat.named(position), (x[rows],))
-        return likelihood.log_prob(output, y[rows]) * shares[:, rows]
+        return likelihood.log_prob(output, y[rows]) * weights[:, rows]
 
-    # Each tensor's prior has the spread that training gave it, which sets the scale of the waves.
-    spreads = (
-        w.detach().square().mean().sqrt().nan_to_num().clamp(min=0.1) for w in flat.weights.values()
-    )
-    stds = torch.cat(
-        [s.expand(shape.numel()) for s, shape in zip(spreads, flat.shapes, strict=True)]
-    )
-    small = len(x) <= _MAX_HMC_ROWS
-    sampler, stretch = ("hmc", 1) if small else ("sghmc", 2)
-    draws = sample(
+    # Each tensor's prior has the spread that training gave it, which also suits the frequencies.
+    spreads = [
+        w.detach().square().mean().sqrt().expand(w[0].numel()) for w in flat.weights.values()
+    ]
+    prior_stds = torch.cat(spreads).clamp(min=0.1)
+    sampler, longer = ("hmc", 1) if len(x) <= _MAX_HMC_ROWS else ("sghmc", 2)
+    chains = (
         log_likelihood,
         flat.vector(),
-        stds,
+        prior_stds,
         len(x),
         sampler,
-        _DRAWS * stretch,
-        _WARMUP * stretch,
-        descent=0,
-        max_leaps=_LEAPS,
-        time_limit=problem.time_left(),
-    )[:: _THIN * stretch]
-    state = {name: value.cpu().clone() for name, value in flat.named(draws.flatten(0, 1)).items()}
-    state["stand_ins"] = start.state["stand_ins"].repeat(len(draws), 1, 1)
-    return replace(start, shape=replace(start.shape, members=draws.shape[:2].numel()), state=state)
+        _DRAWS * longer,
+        _WARMUP * longer,
+    )
+    draws = sample(*chains, descent=0, max_leaps=_LEAPS, time_limit=problem.time_left())
+    draws = draws[:: _THIN * longer]
+    tensors = {name: own.cpu().clone() for name, own in flat.named(draws.flatten(0, 1)).items()}
+    tensors["imputations"] = start.state.tensors["imputations"].repeat(len(draws), 1, 1)
+    architecture = replace(start.architecture, members=draws.shape[:2].numel())
+    return FrozenNetwork(start.layout, architecture, replace(start.state, tensors=tensors))

@@ -4,137 +4,136 @@ import math
 import time
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dubio.model import Model
+from dubio.predictive import RegressionPredictive
+from dubio.storage import ModuleState
 from dubio.tabular.folds import Folds
-from dubio.tabular.networks.network import DRAWS, FrozenNetwork, Shape, TableNetwork
+from dubio.tabular.networks.network import PASS_ROWS, FrozenNetwork, TableNetwork
+from dubio.tabular.networks.recipes import Recipe, gentle_recipe
 from dubio.tabular.problem import Problem
 from dubio.training import Soap, fit
 
+# In time order, members that train on every row number as many as this many folds have.
 _FINAL_FOLDS = 4
-_CHECKS, _PATIENCE = 20, 4
-_ROWS_PER_CHECK = 1500
+# More checks, on more rows, stop closer to the best step and take time from training.
+_CHECKS, _PATIENCE, _ROWS_PER_CHECK = 20, 4, 1500
+# A recipe that is at its best before this share of its steps overfits, so a gentler one may win.
+_EARLY = 0.35
 
 
-@dataclass(frozen=True)
-class Recipe:
-    width: int
-    waves: int
-    frequency: float
-    steps: int
-    batch_size: int
-    lr: float
-    weight_decay: float = 0.01
-    dropout: float = 0.0
-    gating: float = 0.0
-    layers: str = "plain"
-    per_fold: int = 2
+@dataclass(frozen=True, eq=False)
+class FoldMembers:
+    """A network, and the fold that each member held out. -1 is none."""
+
+    network: FrozenNetwork
+    folds: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class CrossFit:
-    """`network` predicts, and `scoring` held out `rows`. They differ only in time order.
+    """The `final` members predict, and the `scoring` ones held out `rows`.
 
-    Each has its members' folds beside it. `outputs` is `[opinions, len(rows), P]`.
-    `loss` is their mean negative log-likelihood, and `peak` how far into training it was least.
+    They differ only in time order. `outputs` is `[opinions, len(rows), P]`. `loss` is their mean
+    negative log-likelihood, and `best_at` the share of training after which it was least.
     """
 
-    network: FrozenNetwork
-    folds: Tensor
-    scoring: FrozenNetwork
-    scoring_folds: Tensor
+    final: FoldMembers
+    scoring: FoldMembers
     rows: Tensor
     outputs: Tensor
     loss: float
-    peak: float
+    best_at: float
     recipe: Recipe
     seconds: float
     noise_share: Tensor | None
 
 
+def candidates(problem: Problem, flexible: Recipe) -> list[CrossFit]:
+    """A fit by the `flexible` recipe and, if that overfits early, one by a gentle recipe."""
+    first = cross_fit(problem, flexible)
+    if first.best_at > _EARLY or not problem.has_time_for(first.seconds / 2):
+        return [first]
+    return [first, cross_fit(problem, gentle_recipe(problem, flexible, first.best_at))]
+
+
+def best_of(fits: list[CrossFit]) -> CrossFit:
+    return min(fits, key=lambda fit: fit.loss)
+
+
 def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> CrossFit:
     """`extra` holds more inputs for each row."""
-    folds, device, began = problem.folds, problem.device, time.monotonic()
-    scoring = torch.arange(folds.count).repeat(recipe.per_fold)
+    began = time.monotonic()
+    folds, device = problem.folds, problem.device
+    per_fold = recipe.architecture.members
     # In time order each fold lacks the latest rows, so other members, trained on all, predict.
+    n_final = _FINAL_FOLDS * per_fold if folds.ordered else 0
     member_folds = torch.cat(
-        [scoring, torch.full([_FINAL_FOLDS * recipe.per_fold * folds.ordered], -1)]
+        [torch.arange(folds.count).repeat(per_fold), torch.full([n_final], -1)]
     )
     x = problem.x if extra is None else torch.cat([problem.x, extra], 1)
-    shape = Shape(
-        members=len(member_folds),
-        width=recipe.width,
-        n_outputs=problem.head.n_outputs,
-        waves=recipe.waves,
-        frequency=recipe.frequency,
-        n_extra=x.shape[1] - problem.x.shape[1],
-        dropout=recipe.dropout,
-        gating=recipe.gating,
-        layers=recipe.layers,
-    )
+    n_extra = x.shape[1] - problem.x.shape[1]
+    architecture = replace(recipe.architecture, members=len(member_folds), n_extra=n_extra)
+    network = TableNetwork(problem.layout, architecture)
+    imputed = x.where(~x.isnan(), network.imputations[0]).to(device)
     likelihood, y = problem.objective()
-    network = TableNetwork(problem.layout, shape)
-    filled = x.where(~x.isnan(), network.stand_ins[0]).to(device)
-    model = Model(network, likelihood, draws=DRAWS).to(device)
+    model = Model(network, likelihood, draws=architecture.draws).to(device)
     x, y, weight = x.to(device), y.to(device), problem.weight.to(device)
 
     def held_out_loss(rows: Tensor, outputs: Tensor) -> float:
         log_probs = likelihood.log_prob(outputs, y[rows]).logsumexp(0) - math.log(len(outputs))
         return -float(log_probs @ weight[rows] / weight[rows].sum())
 
+    def check(averaged: Model) -> float:
+        return held_out_loss(*_out_of_fold(averaged, x, folds, member_folds, _ROWS_PER_CHECK))
+
+    def frozen(kept: Tensor) -> FoldMembers:
+        state = ModuleState.of(network)
+        tensors = {name: values.cpu()[kept] for name, values in state.tensors.items()}
+        own = replace(architecture, members=int(kept.sum()))
+        state = replace(state, tensors=tensors)
+        return FoldMembers(FrozenNetwork(problem.layout, own, state), member_folds[kept])
+
     history = fit(
         model,
-        filled,
+        imputed,
         y,
-        weight=folds.trains(member_folds).to(device) * weight[:, None],
+        weight=problem.member_weights(member_folds).to(device),
         steps=recipe.steps,
         batch_size=recipe.batch_size,
         optimizer=partial(Soap, lr=recipe.lr, weight_decay=recipe.weight_decay),
-        validation=lambda m: held_out_loss(
-            *_out_of_fold(m, x, folds, member_folds, _ROWS_PER_CHECK)
-        ),
+        validation=check,
         checks=_CHECKS,
         patience=_PATIENCE,
         averaging=0.9,
         time_limit=problem.time_left(),
         seed=int(torch.randint(2**31, ())),
     )
-    rows, outputs = _out_of_fold(model, x, folds, member_folds)
-
-    def frozen(kept: Tensor) -> tuple[FrozenNetwork, Tensor]:
-        state = {name: value.cpu()[kept] for name, value in network.state_dict().items()}
-        own = replace(shape, members=int(kept.sum()))
-        return FrozenNetwork(problem.layout, own, state), member_folds[kept]
-
-    scorers = frozen(member_folds >= 0)
-    predictors = frozen(member_folds < 0) if folds.ordered else scorers
+    rows, outputs = _out_of_fold(model, x, folds, member_folds, len(x))
+    scoring = frozen(member_folds >= 0)
+    final = frozen(member_folds < 0) if folds.ordered else scoring
+    loss, best_at = held_out_loss(rows, outputs), history.best_step / recipe.steps
+    seconds = time.monotonic() - began
+    noise_share = _noise_share(model, x, problem, member_folds)
     return CrossFit(
-        *predictors,
-        *scorers,
-        rows,
-        outputs.cpu(),
-        held_out_loss(rows, outputs),
-        history.best_step / recipe.steps,
-        recipe,
-        time.monotonic() - began,
-        _noise_share(model, x, problem, member_folds),
+        final, scoring, rows, outputs.cpu(), loss, best_at, recipe, seconds, noise_share
     )
 
 
 def _out_of_fold(
-    model: Model, x: Tensor, folds: Folds, member_folds: Tensor, limit: int | None = None
+    model: Model, x: Tensor, folds: Folds, member_folds: Tensor, max_rows: int
 ) -> tuple[Tensor, Tensor]:
-    """Each member runs on its own fold alone, all in one pass."""
+    """Up to `max_rows` of each fold, and their outputs. Each member runs on its own fold alone."""
     scored = [folds.scored(fold) for fold in range(folds.count)]
-    thinned = [rows[:: math.ceil(len(rows) / (limit or len(rows)))] for rows in scored]
+    thinned = [rows[:: math.ceil(len(rows) / max_rows)] for rows in scored]
     table = pad_sequence(thinned, batch_first=True, padding_value=-1)
-    opinions: Any = model.opinions()
-    outputs = torch.cat([opinions.whole(x[rows]) for rows in table[member_folds].split(256, 1)], 1)
+    opinions = model.opinions()
+    parts = [opinions.whole(x[rows]) for rows in table[member_folds].split(PASS_ROWS, 1)]
+    outputs = torch.cat([part for part in parts if isinstance(part, Tensor)], 1)
     scoring = outputs.unflatten(0, (-1, len(member_folds)))[:, member_folds >= 0]
     by_fold = scoring.reshape(-1, folds.count, *outputs.shape[1:])
     return table[table >= 0], by_fold[:, table >= 0]
@@ -151,8 +150,9 @@ def _noise_share(model: Model, x: Tensor, problem: Problem, member_folds: Tensor
         return None
     rows = (problem.folds.parts < problem.folds.count).nonzero()[:, 0]
     rows = rows[:: math.ceil(len(rows) / _ROWS_PER_CHECK)]
-    belief: Any = model.predictive(model.outputs(x[rows], 256))
-    means, variances = (part.cpu() for part in belief.mixture.moments())
+    predictive = model.predict(x[rows], batch_size=PASS_ROWS)
+    assert isinstance(predictive, RegressionPredictive)
+    means, variances = (part.cpu() for part in predictive.mixture.moments())
     errors = ((means - problem.y[rows]) / variances.mean(0).sqrt()).clamp(-5, 5)
     errors = errors.unflatten(0, (-1, len(member_folds))).mean(0)
     trained = problem.folds.trains(member_folds)[rows].T.to(errors)

@@ -1,4 +1,4 @@
-"""Ignorance beyond the range of the training rows, where networks carry on alike and so agree."""
+"""Epistemic variance beyond the training rows' range, where networks carry on alike and agree."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from dubio._base.chunks import needed_for_any
 from dubio.likelihoods import RegressionLikelihood
 from dubio.predictive import Predictive, RegressionPredictive
 from dubio.predictive.base import without_lone_axis
@@ -14,25 +15,27 @@ from dubio.storage import storable
 from dubio.tabular.networks.network import FrozenNetwork
 from dubio.tabular.problem import Problem
 
+# Each bin's slope is a mean over its rows. More bins see sharper turns, and more noise.
 _ROWS, _BINS = 512, 8
 
 
-@storable
+@storable("extrapolation")
 @dataclass(frozen=True, eq=False)
-class Edges:
+class Extrapolation:
     """Past either end of a number's range, its slope may turn into any that it has inside.
 
-    `ends` is `[2, numbers]`. `doubt` (`[2 * numbers, targets]`) is the variance that this adds one
-    unit past each end. A straight line gains none, and no row inside the range is affected.
+    `ends` is `[2, numbers]`. `slope_variance` (`[2 * numbers, targets]`) is what this adds one unit
+    past each end. A straight line gains none, and no row inside the range is affected.
     """
 
     ends: Tensor
-    doubt: Tensor
+    slope_variance: Tensor
 
     @classmethod
     def fit(cls, problem: Problem, network: FrozenNetwork) -> Self | None:
-        """None for classes: on real tables, doubting their slopes changes next to nothing."""
-        numbers, likelihood = problem.x[:, : problem.layout.n_numbers], problem.head.likelihood()
+        """None for classes: on real tables, this changes next to nothing."""
+        numbers = problem.x[:, : problem.layout.n_numbers]
+        likelihood = problem.head.likelihood
         if not isinstance(likelihood, RegressionLikelihood) or not numbers.numel():
             return None
         ends = [numbers.nan_to_num(math.inf).amin(0), numbers.nan_to_num(-math.inf).amax(0)]
@@ -41,17 +44,17 @@ class Edges:
         order = x[:, : numbers.shape[1], None].nan_to_num().argsort(dim=0, stable=True)
         bins = slopes.gather(0, order.expand_as(slopes)).tensor_split(min(_BINS, len(x)))
         means = torch.stack([part.mean(0) for part in bins])
-        doubt = (means - means[[0, -1], None]).square().mean(1)
-        return cls(torch.stack(ends).double(), doubt.flatten(0, 1))
+        slope_variance = (means - means[[0, -1], None]).square().mean(1)
+        return cls(torch.stack(ends).double(), slope_variance.flatten(0, 1))
 
     def widen(self, predictive: Predictive, x: Tensor) -> Predictive:
         numbers = x[:, : self.ends.shape[1]]
         beyond = torch.cat([self.ends[0] - numbers, numbers - self.ends[1]], 1)
-        if not torch.compiler.is_exporting() and not (beyond > 0).any():
+        if not needed_for_any(beyond > 0):
             return predictive
         assert isinstance(predictive, RegressionPredictive)
-        variance = beyond.where(beyond > 0, 0).square() @ self.doubt
-        return predictive.with_doubt(without_lone_axis(variance))
+        variance = beyond.where(beyond > 0, 0).square() @ self.slope_variance
+        return predictive.with_epistemic_variance(without_lone_axis(variance))
 
 
 def _slopes(likelihood: RegressionLikelihood, network: FrozenNetwork, x: Tensor) -> Tensor:

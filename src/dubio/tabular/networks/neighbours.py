@@ -11,13 +11,18 @@ from dubio.storage import storable
 from dubio.tabular.folds import same_rows
 from dubio.tabular.problem import Problem
 
-MAX_ROWS = 100_000
+# A search takes time in proportion to the square of the rows, and too few rows have no neighbours.
+_MIN_ROWS, _MAX_ROWS = 100, 100_000
+# More neighbours give a steadier mean, and blur the fine structure that they are there for.
 _NEIGHBOURS = 16
+# Under a log, it keeps exact copies from being infinitely near.
+_LOG_FLOOR = 1e-4
+# The metric has few parameters, so a short search on a sample finds it.
 _METRIC_STEPS, _METRIC_BATCH, _METRIC_POINTS = 40, 256, 16_000
 _PROBE_ROWS = 4000
 
 
-@storable
+@storable("neighbour_metric")
 @dataclass(frozen=True, eq=False)
 class Metric:
     """Distance after multiplying by `stretch`. A neighbour weighs (distance^2 + floor)^-power."""
@@ -30,25 +35,26 @@ class Metric:
         return (-self.power * (squares + self.floor).log()).softmax(1)[..., None]
 
     @classmethod
-    def fit(cls, places: Tensor, values: Tensor, slices: Tensor) -> Self:
-        """Make the neighbours' weighted mean predict each row, by gradient descent."""
-        some = torch.randperm(len(places))[:_METRIC_POINTS]
-        places, values, slices = places[some], values[some], slices[some]
-        start = torch.tensor([1.6 / places.shape[1] ** 0.5] * places.shape[1] + [2, 0.01])
+    def fit(cls, points: Tensor, values: Tensor, blocks: Tensor) -> Self:
+        """Make the neighbours' weighted mean predict each row (Weinberger and Tesauro 2007)."""
+        some = torch.randperm(len(points))[:_METRIC_POINTS]
+        points, values, blocks = points[some], values[some], blocks[some]
+        start = torch.tensor([1.6 / points.shape[1] ** 0.5] * points.shape[1] + [2, 0.01])
         logs = start.log().requires_grad_()
         optimizer = torch.optim.Adam([logs], betas=(0.8, 0.95), fused=True)
-        k, kinds = min(2 * _NEIGHBOURS, fewest_apart(slices)), slices.unique()
-        turns = max(min(len(kinds), len(places) // _METRIC_BATCH), 2)
+        k = min(2 * _NEIGHBOURS, fewest_apart(blocks))
+        kinds = blocks.unique()
+        turns = max(min(len(kinds), len(points) // _METRIC_BATCH), 2)
         for step in range(_METRIC_STEPS):
             optimizer.param_groups[0]["lr"] = 0.25 * (1 - step / _METRIC_STEPS)
-            asked = torch.isin(slices, kinds[torch.randperm(len(kinds))[::turns]])
+            asked = torch.isin(blocks, kinds[torch.randperm(len(kinds))[::turns]])
             rows, others = asked.nonzero()[:, 0], (~asked).nonzero()[:, 0]
             rows = rows[torch.randperm(len(rows))[:_METRIC_BATCH]]
             with torch.enable_grad():
                 metric = cls(logs[:-2].exp(), logs[-2].exp(), logs[-1].exp())
-                stretched = places * metric.stretch.detach()
+                stretched = points * metric.stretch.detach()
                 found = others[nearest(stretched[rows], stretched[others], min(k, len(others)))[1]]
-                squares = (places[found] - places[rows, None]).square() @ metric.stretch.square()
+                squares = (points[found] - points[rows, None]).square() @ metric.stretch.square()
                 errors = values[rows] - (metric.weights(squares) * values[found]).sum(1)
                 loss = (errors.square().sum(1) + 0.01).sqrt().mean()
                 (logs.grad,) = torch.autograd.grad(loss, logs)
@@ -58,7 +64,7 @@ class Metric:
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class NeighbourSearch:
     """The training rows under a learned metric, before it is known whether they will be of use."""
 
     problem: Problem
@@ -68,31 +74,29 @@ class Survey:
     @classmethod
     def of(cls, problem: Problem) -> Self | None:
         folds = problem.folds
-        if folds.ordered or len(problem) > MAX_ROWS or fewest_apart(folds.slices) < 100:
+        if folds.ordered or len(problem) > _MAX_ROWS or fewest_apart(folds.blocks) < _MIN_ROWS:
             return None
-        places = problem.layout.places(problem.x).nan_to_num()
-        metric = Metric.fit(places, problem.values(), folds.slices)
-        return cls(problem, metric, places * metric.stretch)
+        points = problem.layout.coordinates(problem.x).nan_to_num()
+        metric = Metric.fit(points, problem.values(), folds.blocks)
+        return cls(problem, metric, points * metric.stretch)
 
-    def explained(self, rows: Tensor, residuals: Tensor) -> float:
+    def agreement(self, rows: Tensor, residuals: Tensor) -> float:
         """How well neighbours foretell the `residuals` of `rows`: a correlation, less its error."""
         some = torch.randperm(len(rows))[:_PROBE_ROWS]
-        slices, rows, residuals = self.problem.folds.slices, rows[some], residuals[some]
-        squares, found = nearest_apart(
-            self.points[rows], slices[rows], self.points, slices, _NEIGHBOURS
-        )
-        values = self.problem.values()
+        rows, residuals = rows[some], residuals[some]
+        points, blocks, values = self.points, self.problem.folds.blocks, self.problem.values()
+        squares, found = nearest_apart(points[rows], blocks[rows], points, blocks, _NEIGHBOURS)
         advice = (self.metric.weights(squares) * values[found]).sum(1) - values[rows] + residuals
-        # Signs, so that a few wild rows do not decide.
+        # Signs, so that a few outliers do not decide.
         agreement = (advice.sign() * residuals.sign()).mean()
         return float(agreement) - len(rows) ** -0.5
 
-    def finish(self) -> tuple["Neighbourhood", Tensor] | None:
+    def neighbourhood(self) -> tuple["Neighbourhood", Tensor] | None:
         """The neighbourhood, and each training row's inputs, found without its related rows."""
-        values, slices = self.problem.values(), self.problem.folds.slices
-        # Rows at one place in one slice merge, and jitter breaks the remaining ties, so that
+        values, blocks = self.problem.values(), self.problem.folds.blocks
+        # Rows at one place in one block merge, and jitter breaks the remaining ties, so that
         # rounding cannot decide which neighbours a row gets.
-        merged = same_rows(self.points, slices)
+        merged = same_rows(self.points, blocks)
         first = torch.empty(int(merged.max()) + 1, dtype=torch.long)
         first.scatter_reduce_(0, merged, torch.arange(len(merged)), "amin", include_self=False)
         if len(same_rows(self.points).unique()) < len(merged) / 2:
@@ -100,37 +104,43 @@ class Survey:
         points = self.points[first] + 1e-3 * torch.randn_like(self.points[first])
         means = values.new_zeros(len(first), values.shape[1]).index_add_(0, merged, values)
         means /= merged.bincount()[:, None]
-        found = nearest_apart(self.points, slices, points, slices[first], _NEIGHBOURS)
-        raw = _summary(self.metric, means, *found)
+        found = nearest_apart(self.points, blocks, points, blocks[first], _NEIGHBOURS)
+        raw = _summary(self.metric, means, *found, _LOG_FLOOR)
         limits = torch.stack([raw.amin(0), raw.amax(0)])
-        near = Neighbourhood(
-            self.metric, points, means, raw.mean(0), raw.std(0).clamp(min=0.1), limits
-        )
+        spread = raw.std(0).clamp(min=0.1)
+        near = Neighbourhood(self.metric, points, means, raw.mean(0), spread, limits)
         return near, near.standardised(raw)
 
 
-@storable
+@storable("neighbourhood")
 @dataclass(frozen=True, eq=False)
 class Neighbourhood:
+    """From a row to a standardised summary of its nearest `points` and their `values`."""
+
     metric: Metric
     points: Tensor
     values: Tensor
     centre: Tensor
     spread: Tensor
     limits: Tensor
+    n_neighbours: int = _NEIGHBOURS
+    log_floor: float = _LOG_FLOOR
 
-    def __call__(self, places: Tensor) -> Tensor:
-        found = nearest(places.nan_to_num() * self.metric.stretch, self.points, _NEIGHBOURS)
-        return self.standardised(_summary(self.metric, self.values.to(places), *found))
+    def __call__(self, points: Tensor) -> Tensor:
+        found = nearest(points.nan_to_num() * self.metric.stretch, self.points, self.n_neighbours)
+        raw = _summary(self.metric, self.values.to(points), *found, self.log_floor)
+        return self.standardised(raw)
 
     def standardised(self, raw: Tensor) -> Tensor:
         # No row counts as closer than training saw. Further is left to show as disagreement.
         return (raw.maximum(self.limits[0]) - self.centre) / self.spread
 
 
-def _summary(metric: Metric, values: Tensor, squares: Tensor, found: Tensor) -> Tensor:
+def _summary(
+    metric: Metric, values: Tensor, squares: Tensor, found: Tensor, floor: float
+) -> Tensor:
     near, weights = values[found], metric.weights(squares)
     mean = (weights * near).sum(1)
     variance = (weights * (near - mean[:, None]).square()).sum(1)
-    logs = (torch.cat([variance, squares[:, [0, 1, -1]]], 1) + 1e-4).log()
+    logs = (torch.cat([variance, squares[:, [0, 1, -1]]], 1) + floor).log()
     return torch.cat([mean, near.mean(1), near[:, 0], near[:, 1], logs], 1)

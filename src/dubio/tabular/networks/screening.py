@@ -7,8 +7,10 @@ from torch import Tensor
 
 from dubio.tabular.problem import Problem
 
+# A network can ignore fewer useless numbers than this by itself.
 _MIN_NUMBERS = 40
 _MAX_ROWS = 20_000
+# More bins see finer effects, and each costs the test some power.
 _BINS = 6
 # Strict, so that chance rarely lets a column in. Each that does flatters the held-out scores.
 _FALSE_ENTRIES = 0.2
@@ -24,18 +26,18 @@ def screened(problem: Problem) -> tuple[Problem, Tensor] | None:
         return None
     some = slice(None, None, len(problem) // _MAX_ROWS + 1)
     values = problem.values()[some]
-    chances = torch.tensor(
-        [_chance(column, values) for column in problem.x[some, : layout.n_numbers].T]
+    p_values = torch.tensor(
+        [_p_value(own, values) for own in problem.x[some, : layout.n_numbers].T]
     )
-    numbers = (chances < _FALSE_ENTRIES / layout.n_numbers).nonzero()[:, 0]
+    numbers = (p_values < _FALSE_ENTRIES / layout.n_numbers).nonzero()[:, 0]
     if not 0 < len(numbers) <= layout.n_numbers / 2:
         return None
     kept = torch.cat([numbers, torch.arange(layout.n_numbers, problem.x.shape[1])])
-    narrow = replace(layout, n_numbers=len(numbers), stand_ins=layout.stand_ins[:, kept])
+    narrow = replace(layout, n_numbers=len(numbers), imputations=layout.imputations[:, kept])
     return replace(problem, x=problem.x[:, kept], layout=narrow), kept
 
 
-def _chance(column: Tensor, values: Tensor) -> float:
+def _p_value(column: Tensor, values: Tensor) -> float:
     """The p-value of the outcomes' means differing this much between the column's bins."""
     from scipy.stats import chi2
 

@@ -1,0 +1,60 @@
+"""What a graph does in place of the steps of a prediction that depend on the rows.
+
+A graph has a fixed list of operations, whatever its rows hold and however many they are.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dubio._base.chunks import chunk_slices, needed_for_any
+from dubio._base.neighbours import nearest
+from dubio.predictive.families import Family, normal_cdf
+from dubio.predictive.mixture import solve_quantiles
+
+# With one Newton step after them, they find a quantile to about 1e-7 of its bracket.
+_HALVINGS = 12
+
+
+def _nearest(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    points = points.to(queries)
+    found = (points.square().sum(1) - queries @ (2 * points.T)).topk(k, largest=False).indices
+    return (points[found] - queries[:, None]).square().sum(-1), found
+
+
+def _solve_quantiles(
+    family: Family, weights: Tensor, probits: Tensor, start: Tensor, low: Tensor, high: Tensor
+) -> Tensor:
+    levels = normal_cdf(probits)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        short = (weights * family.cdf(middle)).sum(0) < levels
+        low, high = middle.where(short, low), high.where(short, middle)
+    middle = (low + high) / 2
+    below, density = ((weights * part).sum(0) for part in family.cdf_and_density(middle))
+    return (middle - (below - levels) / (density + 1e-30)).maximum(low).minimum(high)
+
+
+_FORMS: dict[object, Callable[..., object]] = {
+    chunk_slices: lambda values, size, axis=0: [slice(None)],
+    needed_for_any: lambda mask: True,
+    nearest: _nearest,
+    solve_quantiles: _solve_quantiles,
+    torch.searchsorted: lambda edges, values: (
+        (values[..., None] > edges[:, None]).to(values).sum(2)
+    ),
+}
+
+
+class GraphForms(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        function: Any,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        return _FORMS.get(function, function)(*args, **kwargs or {})

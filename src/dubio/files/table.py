@@ -1,0 +1,135 @@
+"""NumPy, pandas and polars tables, and batches from a file, as one type."""
+
+import unicodedata
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+from torch import Tensor
+
+from dubio._base.arrays import TensorLike
+from dubio._base.checks import check_columns, listed
+
+MAX_COLUMNS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A frame with text for column names, and what is known about how its cells were written.
+
+    Columns that came without names are called x0, x1, ... `separator` is that of a text file, and
+    `decimal` is the decimal mark if the user named one for this table.
+    """
+
+    frame: pd.DataFrame
+    named: bool = True
+    separator: str | None = None
+    decimal: str | None = None
+
+    def holding(self, frame: pd.DataFrame) -> Self:
+        """Other rows or columns from the same source."""
+        return replace(self, frame=frame)
+
+
+TableLike: TypeAlias = Table | pd.DataFrame | TensorLike
+
+
+def as_table(X: TableLike) -> Table:
+    if isinstance(X, Table):
+        return replace(X, frame=as_table(X.frame).frame)
+    if sparse.issparse(X):
+        raise TypeError("sparse input is not supported: pass X.toarray()")
+    given = X.to_pandas() if hasattr(X, "to_pandas") else X
+    frame = pd.DataFrame(
+        given if isinstance(given, pd.DataFrame) else _as_matrix(given), copy=False
+    )
+    n_columns = frame.shape[1]
+    if n_columns == 0:
+        raise ValueError(
+            f"found 0 feature(s) (shape={frame.shape}) while a minimum of 1 is required."
+        )
+    if n_columns > MAX_COLUMNS:
+        raise ValueError(f"the table has {n_columns:,} columns; the limit is {MAX_COLUMNS:,}")
+    named = list(frame.columns) != list(range(n_columns))
+    names = [str(name) if named else f"x{name}" for name in frame.columns]
+    frame.columns = pd.Index(names, dtype=object)
+    check_distinct(frame.columns, "the table")
+    # Errors name rows by the index, so a batch from a file keeps its row numbers.
+    if frame.index.dtype.kind != "i" or not frame.index.is_monotonic_increasing:
+        frame.index = pd.RangeIndex(len(frame))
+    return Table(frame, named)
+
+
+def check_distinct(names: pd.Index, source: str) -> None:
+    if names.has_duplicates:
+        twice = listed(list(names[names.duplicated()].unique()))
+        raise ValueError(f"{source} has more than one column named {twice}; rename or drop one")
+
+
+def as_targets(y: TableLike) -> pd.DataFrame:
+    """A frame of its own, with one column for each target. Unnamed ones are y, or y0, y1, ..."""
+    given = y.to_pandas() if hasattr(y, "to_pandas") else y
+    if isinstance(given, pd.Series):
+        given = given.to_frame(given.name if isinstance(given.name, str) else "y")
+    elif not isinstance(given, pd.DataFrame):
+        values = _as_array(given)
+        if values.ndim not in (1, 2):
+            raise ValueError(f"y must have shape [N] or [N, D]; got {list(values.shape)}")
+        given = pd.DataFrame(values)
+    table = as_table(given)
+    targets = table.frame.copy()
+    if any(dtype.kind == "c" for dtype in targets.dtypes):
+        raise ValueError("Complex data not supported: y holds complex numbers")
+    if not table.named:
+        n_targets = targets.shape[1]
+        targets.columns = ["y"] if n_targets == 1 else [f"y{i}" for i in range(n_targets)]
+    return targets
+
+
+def as_column(values: TensorLike, role: str, frame: pd.DataFrame) -> pd.Series:
+    """One value for each row of `frame`, given as such or as the name of one of its columns."""
+    if isinstance(values, str):
+        check_columns([values], frame.columns, "the table")
+        return frame[values]
+    column = as_targets(values)
+    if column.shape != (len(frame), 1):
+        raise ValueError(
+            f"{role} needs one value for each of {len(frame)} rows; got {column.shape}"
+        )
+    return column.iloc[:, 0].rename(role)
+
+
+def spelled_as(name: str, present: Collection[str], source: str) -> str:
+    """The one of `present` that is `name`, or differs from it only in letter case or blanks."""
+    if name not in present:
+        alike = [other for other in present if _name_key(other) == _name_key(name)]
+        name = alike[0] if len(alike) == 1 else name
+    check_columns([name], present, source)
+    return name
+
+
+def _name_key(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def _as_array(values: object) -> NDArray[np.generic]:
+    """Like `np.asarray`, but a list that mixes numbers and text keeps its numbers."""
+    if isinstance(values, Tensor):
+        return values.detach().cpu().numpy()
+    array = np.asarray(values)
+    mixed = array.dtype.kind == "U" and isinstance(values, list | tuple)
+    return np.array(values, dtype=object) if mixed else array
+
+
+def _as_matrix(X: object) -> NDArray[np.generic]:
+    matrix = _as_array(X)
+    if matrix.ndim != 2:
+        raise ValueError(
+            f"X must be a table of rows and columns; got shape {list(matrix.shape)}. Reshape your "
+            "data with X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row"
+        )
+    return matrix

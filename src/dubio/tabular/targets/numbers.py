@@ -1,0 +1,97 @@
+"""Targets that are numbers."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dubio._base.arrays import Floats
+from dubio._base.checks import as_tensor
+from dubio.calibration import rescaling
+from dubio.calibration.conformal import Conformal
+from dubio.likelihoods import Normal, NormalMixture, StudentT
+from dubio.predictive import Predictive, RegressionPredictive
+from dubio.predictive.target_map import TargetMap
+from dubio.storage import storable
+from dubio.tabular.problem import Head, Problem, Trained
+from dubio.tabular.targets import inference
+
+# Three Normals can be skewed and heavy-tailed at once. More overfit small tables.
+_COMPONENTS = 3
+# The share is a noisy estimate, so it may not claim nearly all of the noise.
+_MAX_EPISTEMIC_SHARE = 0.75
+
+
+@storable("numeric_targets")
+@dataclass(frozen=True, eq=False)
+class NumericTargets:
+    """`noise_factor` multiplies each target's aleatoric spread.
+
+    `epistemic_share` of that variance is error that all opinions share, and so is not noise.
+    """
+
+    names: list[str]
+    target_map: TargetMap
+    noise_factor: Tensor
+    noise_shape: str
+    epistemic_share: Tensor | None = None
+
+    @property
+    def head(self) -> Head:
+        if self.noise_shape == "mixture":
+            return Head.of(NormalMixture(_COMPONENTS), len(self.names), 3 * _COMPONENTS)
+        kind = Normal if self.noise_shape == "normal" else StudentT
+        return Head.of(kind("predicted"), len(self.names), 2)
+
+    @property
+    def discrete(self) -> bool:
+        """Whether outcomes can repeat by chance."""
+        return bool(self.target_map.whole.all())
+
+    def observed(self, outcomes: pd.DataFrame) -> Floats:
+        if set(outcomes.columns) == set(self.names):
+            outcomes = outcomes[self.names]
+        values = outcomes.to_numpy(dtype=float)
+        return values[:, 0] if values.shape[1] == 1 else values
+
+    def latent(self, outcomes: pd.DataFrame) -> tuple[Tensor, Tensor, Tensor]:
+        """What to train on, the spans behind it, and which rows are outliers."""
+        return inference.to_latent(self.target_map, as_tensor(self.observed(outcomes)))
+
+    def calibrated(self, problem: Problem, trained: Trained) -> Self:
+        held_out, rows = trained.held_out, trained.rows
+        assert isinstance(held_out, RegressionPredictive)
+        assert problem.spans is not None
+        factor = rescaling.fit_noise(held_out, problem.spans[rows], problem.weight[rows])
+        if trained.noise_share is None:
+            return replace(self, noise_factor=factor)
+        # An error that all members share looks like noise, but is smaller on their own rows.
+        scaled = rescaling.with_noise(held_out, factor).as_tensors()
+        claimed = (scaled.aleatoric / scaled.total).mean(0)
+        share = (1 - trained.noise_share / claimed).clamp(0, _MAX_EPISTEMIC_SHARE)
+        return replace(self, noise_factor=factor, epistemic_share=share)
+
+    def finish(self, latent: Predictive) -> RegressionPredictive:
+        """A method's prediction, calibrated and in the targets' units."""
+        assert isinstance(latent, RegressionPredictive)
+        scaled = rescaling.with_noise(latent, self.noise_factor)
+        share = scaled.epistemic_share
+        if self.epistemic_share is not None:
+            shared = self.epistemic_share.expand(scaled.shape)
+            share = shared if share is None else shared + (1 - shared) * share
+        return replace(scaled, target_map=self.target_map, epistemic_share=share)
+
+    def answers(
+        self, latent: Predictive, conformal: Conformal, level: float, novelty: Tensor
+    ) -> pd.DataFrame:
+        predictive = self.finish(latent)
+        lower, upper = conformal.interval(predictive, level).unbind(-1)
+        found = {"pred": predictive.mean, "lower": lower, "upper": upper}
+        found["aleatoric_std"] = predictive.aleatoric_std
+        found["epistemic_std"] = predictive.epistemic_std
+        found["novelty"] = novelty[:, None].expand(-1, len(self.names))
+        columns = [values.reshape(len(novelty), len(self.names)) for values in found.values()]
+        names = [f"{name}_{ending}" for name in self.names for ending in found]
+        return pd.DataFrame(torch.stack(columns, -1).flatten(1).numpy(), columns=names)
