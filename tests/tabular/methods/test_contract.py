@@ -79,6 +79,7 @@ def test_a_constant_target_and_a_single_row(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_answers_follow_the_units(method):
     X, y = table(60, "Regressor")
+    y = (y + 1e9) - 1e9  # Shifted or not, it then has the same digits.
     results = []
     for scale, shift in [(1e6, 0), (1e-6, 0), (1, 1e9)]:
         model = dubio.Regressor(method, likelihood="normal", bounds=None)
@@ -87,7 +88,7 @@ def test_answers_follow_the_units(method):
         ).predict_dist(X)
         results.append(np.stack([predictive.mean - shift, predictive.std]) / scale)
     assert results[1] == pytest.approx(results[0], abs=1e-6)
-    assert np.abs(results[2] - results[0]).mean() < 0.1
+    assert results[2] == pytest.approx(results[0], abs=1e-6)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -49,7 +49,9 @@ def infer(y: Floats, name: str, likelihood: str, bounds: Bounds) -> TargetMap:
         lower = max(lower, 0)
     if whole:
         lower, upper = float(np.ceil(lower)), float(np.floor(upper))
-    fields = {"lower": lower, "upper": upper, "whole": whole} | _warp(y, likelihood)
+    # Subtracting one of the outcomes is exact, so a large offset leaves no rounding behind.
+    fields = {"lower": lower, "upper": upper, "whole": whole, "centre": y[len(y) // 2]}
+    fields |= _warp(y, likelihood)
     warped = TargetMap.build(**fields).invert(torch.tensor(_winsorised(y)))[0]
     # A constant gets a scale just large enough to survive rounding.
     scale = float(warped.std(correction=0)) if y[0] < y[-1] else 1e-9 * (abs(y[0]) or 1)
