@@ -1,6 +1,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+import saved_models
 from helpers import houses
 
 import dubio
@@ -61,3 +62,15 @@ def test_onnx_serves_a_matrix(kind, tmp_path):
 def test_what_cannot_be_exported_is_named(tmp_path):
     with pytest.raises(ValueError, match="method='gp'"):
         dubio.export_onnx(dubio.Regressor("gp").fit(*houses(30)), tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("name", ["neighbours", "repeated-values", "wide"])
+def test_onnx_serves_every_step_that_has_a_graph_form(name, tmp_path):
+    model = dubio.load(saved_models.FOLDER / "1" / "estimators" / f"{name}.dubio")
+    rows = saved_models.ESTIMATORS[name][1]()
+    dubio.export_onnx(model, tmp_path / "model.onnx")
+    *_, epistemic_std, interval = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
+        None, {"input": rows}
+    )
+    assert epistemic_std == pytest.approx(model.predict_dist(rows).epistemic_std, rel=1e-4)
+    assert interval == pytest.approx(model.predict_interval(rows), rel=1e-4, abs=1e-5)

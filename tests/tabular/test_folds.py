@@ -14,7 +14,7 @@ def test_groups_keep_intervals_honest_for_new_groups():
     X = rng.normal(size=(600, 3))[group] + rng.normal(0, 0.01, (6000, 3))
     y = rng.normal(size=600)[group] + rng.normal(0, 0.05, 6000)
     model = dubio.Regressor().fit(X[:800], y[:800], groups=group[:800])
-    assert metrics.coverage(y[800:], model.predict_interval(X[800:])) > 0.82
+    assert 0.82 < metrics.coverage(y[800:], model.predict_interval(X[800:])) < 0.96
 
 
 def test_time_scores_each_fold_on_later_rows():
@@ -27,7 +27,7 @@ def test_time_scores_each_fold_on_later_rows():
     model = dubio.Regressor().fit(table, price, time="sold")
     fresh, truth = houses(500, seed=1)
     assert model.rows_["held out"] == pytest.approx(150, abs=5)
-    assert metrics.coverage(truth, model.predict_interval(fresh)) > 0.84
+    assert 0.84 < metrics.coverage(truth, model.predict_interval(fresh)) < 0.97
 
 
 def test_copies_share_a_fold():

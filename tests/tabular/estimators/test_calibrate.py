@@ -13,7 +13,10 @@ def test_coverage_holds_for_each_class(town_model):
     X, y = table.assign(price=price - 25), table.town
     sets = model.calibrate(X[:4000], y[:4000]).predict_set(X[4000:], per_class=True)
     for position, town in enumerate(model.classes_):
-        assert sets[y[4000:] == town, position].mean() > 0.87
+        own = (y[4000:] == town).to_numpy()
+        # The likeliest class is always in the set, so a class may be covered as often as it wins.
+        recall = (model.predict(X[4000:])[own] == town).mean()
+        assert 0.87 < sets[own, position].mean() <= max(0.93, recall)
 
 
 def test_coverage_holds_in_each_group(house_model):

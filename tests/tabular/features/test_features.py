@@ -53,3 +53,14 @@ def test_each_kind_of_input_is_encoded_as_its_column_alone_would_be():
         return sorted(encoder.encode(encoder.read(Table(table))).T.tolist())
 
     assert encoded(frame) == sorted(row for name in frame for row in encoded(frame[[name]]))
+
+
+def test_free_text_is_read_by_its_words():
+    rng = np.random.default_rng(0)
+    kinds = rng.choice(["Damp", "sunny", "plain"], 300)
+    notes = pd.DataFrame({"note": [f"a {kind} flat, no. {i}" for i, kind in enumerate(kinds)]})
+    y = 10.0 * (kinds == "sunny") - 10 * (kinds == "Damp") + rng.normal(size=300)
+    model = dubio.Regressor().fit(notes, y)
+    new = pd.DataFrame({"note": ["a damp flat, no. 999", "a SUNNY flat, no. 998"]})
+    assert model.columns_ == {"note": "text (3 common words)"}
+    assert model.predict(new) == pytest.approx([-10, 10], abs=0.6)

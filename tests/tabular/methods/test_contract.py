@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import dubio
 from dubio import metrics
@@ -52,7 +53,7 @@ def test_contract(method, task, device, tmp_path):
             -(predictive.probs * np.log(predictive.probs)).sum(1)
         )
     assert metrics.nll(y, predictive) < 0.55
-    assert metrics.coverage(y, regions, classes=getattr(model, "classes_", None)) > 0.83
+    assert 0.83 < metrics.coverage(y, regions, classes=getattr(model, "classes_", None)) < 0.97
 
     for rows in (slice(300, 301), slice(None, None, -1), slice(257), slice(0)):
         assert model.predict_dist(X[rows]).members == pytest.approx(predictive.members[:, rows])
@@ -64,6 +65,42 @@ def test_contract(method, task, device, tmp_path):
     assert dubio.load(tmp_path / "model").predict_frame(X).equals(model.predict_frame(X))
     if device == "cpu":
         assert (again.predict_dist(X).total == predictive.total).all()
+
+
+@pytest.mark.parametrize("task", ["Regressor", "Classifier"])
+@pytest.mark.parametrize("method", METHODS)
+def test_epistemic_uncertainty_falls_with_more_rows(method, task):
+    X = table(300, task, seed=1)[0]
+    few, many = (getattr(dubio, task)(method).fit(*table(n, task)) for n in (60, 600))
+    assert many.predict_dist(X).epistemic.mean() < few.predict_dist(X).epistemic.mean() / 2
+
+
+@pytest.mark.parametrize(
+    ("method", "task"),
+    [
+        ("ensemble", "Regressor"),
+        ("ensemble", "Classifier"),
+        ("gp", "Regressor"),
+        ("gp", "Classifier"),
+    ],
+)
+def test_a_long_table_reaches_the_noise(method, task):
+    """Only some folds are then scored, and a GP has inducing points."""
+    model = getattr(dubio, task)(method).fit(*table(5200, task))
+    X, y = table(4000, task, seed=1)
+    score = X[:, 0] + np.sin(X[:, 1])
+    if task == "Regressor":
+        regions, best = model.predict_interval(X), -stats.norm(score, 0.3).logpdf(y).mean()
+    else:
+        below = stats.norm(score, 0.3).cdf([[-np.inf], [-0.6], [0.6], [np.inf]])
+        probs = np.diff(below, axis=0).T[y[:, None] == model.classes_]
+        regions, best = model.predict_set(X), -np.log(probs).mean()
+    assert model.rows_["held out"] < 3000
+    assert metrics.nll(y, model.predict_dist(X)) == pytest.approx(best, abs=0.02)
+    covered = metrics.coverage(y, regions, classes=getattr(model, "classes_", None))
+    assert covered == pytest.approx(0.9, abs=0.03)
+    if method == "gp":
+        assert len(model.fitted_.core.posteriors[0].points) < 1000
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -96,7 +133,7 @@ def test_time_order_and_two_targets(method):
     X, y = table(400, "Regressor")
     y = np.stack([y, 10 * X[:, 1] - y], 1)
     model = dubio.Regressor(method).fit(X[:120], y[:120], time=np.arange(120))
-    assert metrics.coverage(y[120:], model.predict_interval(X[120:])) > 0.8
+    assert 0.8 < metrics.coverage(y[120:], model.predict_interval(X[120:])) < 0.98
 
 
 @pytest.mark.parametrize("task", ["Regressor", "Classifier"])
@@ -104,5 +141,9 @@ def test_time_order_and_two_targets(method):
 def test_a_model_with_no_time_to_train_still_covers(method, task):
     model = getattr(dubio, task)(method, time_limit=1e-6).fit(*table(400, task))
     X, y = table(1000, task, seed=1)
-    regions = (model.predict_interval if task == "Regressor" else model.predict_set)(X)
-    assert metrics.coverage(y, regions, classes=getattr(model, "classes_", None)) > 0.84
+    regions_of = model.predict_interval if task == "Regressor" else model.predict_set
+    classes = getattr(model, "classes_", None)
+    # Untrained members disagree, so pooled they cover more than each did alone on its fold.
+    assert metrics.coverage(y, regions_of(X), classes=classes) > 0.84
+    model.calibrate(*table(1000, task, seed=2))
+    assert metrics.coverage(y, regions_of(X), classes=classes) == pytest.approx(0.9, abs=0.045)

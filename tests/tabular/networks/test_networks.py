@@ -14,7 +14,7 @@ def test_fine_structure_is_learned_from_neighbours():
     model = dubio.Regressor().fit(X[:1500], y[:1500])
     assert model.fitted_.core.neighbourhood is not None
     assert metrics.crps(y[1500:], model.predict_dist(X[1500:])) < 0.25
-    assert metrics.coverage(y[1500:], model.predict_interval(X[1500:])) > 0.86
+    assert 0.86 < metrics.coverage(y[1500:], model.predict_interval(X[1500:])) < 0.95
     assert model.predict(X[-1:]) == pytest.approx(model.predict(X)[-1])
 
 
@@ -24,7 +24,7 @@ def test_a_few_useful_columns_are_found_among_many():
     y = X[:, 7] ** 2 + X[:, 70] + rng.normal(0, 0.2, 600)
     model = dubio.Regressor().fit(X[:300], y[:300])
     assert metrics.crps(y[300:], model.predict_dist(X[300:])) < 0.17
-    assert metrics.coverage(y[300:], model.predict_interval(X[300:])) > 0.85
+    assert 0.85 < metrics.coverage(y[300:], model.predict_interval(X[300:])) < 0.97
 
 
 def test_a_curve_is_doubted_beyond_the_range_and_a_line_much_less():

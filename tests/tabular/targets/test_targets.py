@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import houses
+from scipy import stats
 
 import dubio
 from dubio import metrics
@@ -16,6 +17,8 @@ def test_counts_get_whole_intervals_above_zero():
     intervals = model.predict_interval(X[500:])
     assert intervals.min() == 0
     assert (intervals == intervals.round()).all()
+    # Whole ends cover more than the level, but without those ends the intervals must fall short.
+    assert metrics.coverage(y[500:], intervals + np.array([1, -1])) < 0.88
     assert metrics.coverage(y[500:], intervals) > 0.88
 
 
@@ -73,3 +76,33 @@ def test_extremes_that_an_input_explains_are_learned():
     X = pd.DataFrame({"x": rng.normal(size=150), "kind": ["small"] * 148 + ["big"] * 2})
     model = dubio.Regressor().fit(X, X.x + 100 * (X.kind == "big") + rng.normal(0, 0.1, 150))
     assert (model.predict_interval(X[-2:])[:, 1] > 90).all()
+
+
+NOISES = {
+    "normal": lambda x: stats.norm(2 * x, 0.5),
+    "student_t": lambda x: stats.t(4, 2 * x, 0.5),
+    "mixture": lambda x: stats.skewnorm(8, 2 * x, 1.5),
+    "lognormal": lambda x: stats.lognorm(0.5, scale=np.exp(2 * x)),
+    "count": lambda x: stats.poisson(np.exp(1 + x)),
+}
+
+
+@pytest.mark.parametrize("likelihood", NOISES)
+def test_each_likelihood_comes_close_to_the_true_distribution(likelihood):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, (4000, 1))
+    y = NOISES[likelihood](X[:, 0]).rvs(random_state=rng)
+    truth = NOISES[likelihood](X[1000:, 0])
+    best = truth.logpmf(y[1000:]) if likelihood == "count" else truth.logpdf(y[1000:])
+    predictive = (
+        dubio.Regressor(likelihood=likelihood).fit(X[:1000], y[:1000]).predict_dist(X[1000:])
+    )
+    assert metrics.nll(y[1000:], predictive) == pytest.approx(-best.mean(), abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "message"), [("count", "needs 0, 1, 2"), ("lognormal", "needs positive")]
+)
+def test_a_likelihood_refuses_outcomes_that_it_cannot_give(likelihood, message):
+    with pytest.raises(ValueError, match=message):
+        dubio.Regressor(likelihood=likelihood).fit(np.eye(9), np.arange(9) - 0.5)
