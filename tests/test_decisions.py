@@ -5,8 +5,8 @@ from helpers import houses
 from dubio import decisions
 
 
-@pytest.mark.parametrize("risk", [0.1, 0.2])
-def test_the_abstention_guarantee(risk):
+@pytest.mark.parametrize(("risk", "share_of_best"), [(0.05, 0.3), (0.1, 0.7), (0.2, 0.7)])
+def test_the_abstention_guarantee(risk, share_of_best):
     """The error rate at doubt d is d / 2, so accepting up to t has risk t / 4."""
     doubt, luck = np.random.default_rng(0).random((2, 300, 2000))
     thresholds = np.array(
@@ -16,7 +16,18 @@ def test_the_abstention_guarantee(risk):
         ]
     )
     assert np.mean(thresholds / 4 > risk) <= 0.05
-    assert thresholds.clip(0).mean() > 0.7 * 4 * risk
+    assert thresholds.clip(0).mean() > share_of_best * 4 * risk
+
+
+@pytest.mark.parametrize("rows", [150, 2000])
+def test_abstention_rarely_accepts_when_every_threshold_is_just_unsafe(rows):
+    wrong = np.random.default_rng(0).random((1000, rows)) < 0.101
+    found = [decisions.abstention_threshold(np.arange(rows), own, 0.1) for own in wrong]
+    assert np.mean(np.array(found) > -np.inf) <= 0.05
+
+
+def test_abstention_finds_a_few_flawless_rows():
+    assert 89 < decisions.abstention_threshold(np.arange(1000), np.arange(1000) >= 100, 0.05) < 102
 
 
 def test_too_few_rows_accept_nothing():

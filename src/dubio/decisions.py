@@ -14,7 +14,11 @@ __all__ = ["abstention_threshold", "label_next", "risk_coverage"]
 Floats = NDArray[np.float64]
 
 _CANDIDATES = 100
-_FRESH_STARTS = (0, 5, 12, 25, 50)
+# Each candidate that starts a run of tests, and its share of 1 - confidence. A large share passes
+# more easily. Early starts find a small safe region, and late ones recover from a failed test.
+_STARTS = {0: 0.2, 1: 0.6, 20: 0.1, 50: 0.1}
+# Errors that the main run's first test can bear. More survive bad luck, but need more safe rows.
+_BEARABLE_ERRORS = 3
 
 
 def risk_coverage(doubt: Any, losses: Any) -> tuple[Floats, Floats]:
@@ -33,23 +37,31 @@ def abstention_threshold(doubt: Any, wrong: Any, risk: float, *, confidence: flo
     Thresholds are tested in order by exact binomial tests (Angelopoulos et al. 2021). A test that
     passes hands its allowance on, and a few thresholds get a fresh share of it.
     """
-    from scipy.stats import binom
+    from scipy.stats import binom, nbinom
 
     doubt, wrong = _by_doubt(doubt, wrong)
     if not np.isin(wrong, (0, 1)).all():
         raise ValueError("wrong must hold True or False for each row")
-    share = (1 - check_level(confidence, "confidence")) / len(_FRESH_STARTS)
-    fewest = math.ceil(math.log(share) / math.log1p(-check_level(risk, "risk")))
-    ranks = np.linspace(min(fewest, len(doubt)), len(doubt), _CANDIDATES).astype(int)
+    check_level(risk, "risk")
+    alpha = 1 - check_level(confidence, "confidence")
+
+    def fewest_rows(errors: int, share: float) -> float:
+        """The fewest that pass a test at this share of alpha, with so many errors among them."""
+        return min(nbinom.isf(share * alpha, errors + 1, risk) + errors + 1, len(doubt))
+
+    main_run = np.linspace(fewest_rows(_BEARABLE_ERRORS, _STARTS[1]), len(doubt), _CANDIDATES)
+    ranks = np.append(fewest_rows(0, _STARTS[0]), main_run).astype(int)
     limits = np.append(np.nextafter(doubt, -np.inf), np.inf)[ranks]
     accepted = np.searchsorted(doubt, limits, side="right")
-    chances = binom.cdf(np.append(0, wrong.cumsum())[accepted], accepted, risk)
-    threshold, allowance = -math.inf, 0.0
-    for position, (limit, chance) in enumerate(zip(limits, chances, strict=True)):
-        allowance += share * (position in _FRESH_STARTS)
-        threshold, allowance = (
-            (limit, allowance) if allowance and chance <= allowance else (threshold, 0)
-        )
+    p_values = binom.cdf(np.append(0, wrong.cumsum())[accepted], accepted, risk)
+    threshold = -math.inf
+    allowance = 0.0
+    for position, (limit, p_value) in enumerate(zip(limits, p_values, strict=True)):
+        allowance += alpha * _STARTS.get(position, 0)
+        if allowance and p_value <= allowance:
+            threshold = max(threshold, limit)
+        else:
+            allowance = 0.0
     return float(threshold)
 
 
