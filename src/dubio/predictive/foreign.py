@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, distributions
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, TransformedDistribution, constraints
 
+from dubio._base.chunks import needed_for_any
 from dubio._base.randomness import private_randomness
 from dubio.predictive import families
 from dubio.predictive.base import Values
@@ -83,7 +84,7 @@ class ForeignPredictive(RegressionPredictive[Values]):
 
     def log_prob(self, y: Any) -> Values:
         y, lead = self._for_each_opinion(self.outcomes(y)), self.output.shape[:2]
-        possible = _support(self._made).check(y)
+        y, possible = _within_support(self._made, y)
         parts = self._made.log_prob(y).where(possible, -math.inf).unflatten(0, lead).double()
         return self._export(parts[..., None].flatten(2).sum(-1).logsumexp(0) - math.log(lead[0]))
 
@@ -105,10 +106,7 @@ class ForeignPredictive(RegressionPredictive[Values]):
             low, high = draws.gather(-1, above - 1)[..., 0], draws.gather(-1, above)[..., 0]
             between = ((z - low) / (high - low).clamp(min=1e-300)).clamp(0, 1)
             return (above[..., 0] - 1 + between) / (draws.shape[-1] - 1)
-        inner, z = unwrapped(self._made), self._for_each_opinion(z)
-        lower = getattr(inner.support, "lower_bound", -math.inf)
-        upper = getattr(inner.support, "upper_bound", math.inf)
-        below = inner.cdf(z).where(z > lower, 0).where(z < upper, 1)
+        below = _cdf(unwrapped(self._made), self._for_each_opinion(z))
         return below.reshape(len(self.output), *self.shape).double().mean(0)
 
     def latent_quantiles(self, probits: Tensor) -> Tensor:
@@ -136,7 +134,7 @@ class ForeignPredictive(RegressionPredictive[Values]):
     def _has_cdf(self) -> bool:
         inner = unwrapped(self._made)
         try:
-            inner.cdf(self._for_each_opinion(self.outcomes(1.0)))
+            _cdf(inner, self._for_each_opinion(self.outcomes(1.0)))
         except NotImplementedError:
             return False
         return not inner.event_shape
@@ -183,6 +181,36 @@ def _support(made: Distribution) -> Any:
         return made.support
     except NotImplementedError:
         return constraints.independent(constraints.real, len(made.event_shape))
+
+
+def _within_support(made: Distribution, y: Tensor) -> tuple[Tensor, Tensor]:
+    """`y` with draws in place of the impossible values that torch refuses, and where it is kept."""
+    possible = _support(made).check(y)
+    if needed_for_any(~possible):
+        kept = possible.view(possible.shape + (1,) * (y.ndim - possible.ndim))
+        with private_randomness(0, y.device):
+            y = y.where(kept, made.sample())
+    return y, possible
+
+
+def _bounds(support: constraints.Constraint) -> tuple[float, float]:
+    return getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
+
+
+def _cdf(made: Distribution, z: Tensor) -> Tensor:
+    """`made.cdf` on the whole line. Torch's refuses a value outside its own or a base's support."""
+    if isinstance(made, TransformedDistribution) and type(made).cdf is TransformedDistribution.cdf:
+        base = z
+        for transform in reversed(made.transforms):
+            base = transform.inv(base.clamp(*_bounds(transform.codomain)))
+        below = _cdf(made.base_dist, base)
+        sign = math.prod(transform.sign for transform in made.transforms)
+        if isinstance(sign, Tensor) or sign < 0:
+            below = sign * (below - 0.5) + 0.5
+    else:
+        below = made.cdf(_within_support(made, z)[0])
+    lower, upper = _bounds(_support(made))
+    return below.where(z > lower, 0).where(z < upper, 1)
 
 
 def _draws_by_row(output: Tensor, make: Callable[[Tensor], Distribution], n_draws: int) -> Tensor:
