@@ -40,30 +40,28 @@ def nll(y: Any, predictive: Predictive) -> float:
 
 def crps(y: Any, predictive: RegressionPredictive) -> float:
     """The continuous ranked probability score: the integral of (F(t) - [y <= t])^2 over t."""
-    predictive = predictive.as_tensors()
-    outcomes, target_map = predictive.outcomes(y), predictive.target_map
-    target_map = target_map.to(outcomes.device)
+    outcomes = predictive.outcomes(y)
+    target_map = predictive.target_map.to(outcomes.device)
     quantiles = target_map(predictive.latent_quantiles(_KNOT_PROBITS.to(outcomes)))
 
-    def squared_gap(t: Tensor) -> Tensor:
-        below: Tensor = predictive.cdf(t)
+    def squared_gaps(t: Tensor) -> Tensor:
+        below = predictive.latent_cdfs(target_map.preimage(t)[1])
         return (below - (outcomes <= t).double()).square()
 
     # Between neighbouring quantiles, and either side of the outcome, the integrand is smooth.
     knots = torch.stack([*quantiles, outcomes]).sort(0).values
-    middles, halves = (knots[1:] + knots[:-1]) / 2, knots.diff(dim=0) / 2
+    middles = (knots[1:] + knots[:-1]) / 2
+    halves = knots.diff(dim=0) / 2
     scores = torch.zeros_like(outcomes)
-    for middle, half in zip(middles, halves, strict=True):
-        for node, weight in zip(_NODES.tolist(), _NODE_WEIGHTS.tolist(), strict=True):
-            scores += weight * half * squared_gap(middle + node * half)
+    for node, weight in zip(_NODES.tolist(), _NODE_WEIGHTS.tolist(), strict=True):
+        scores += weight * (halves * squared_gaps(middles + node * halves)).sum(0)
     # On a few whole numbers it is a staircase, and a sum is exact.
     first, last = quantiles[0], quantiles[-1]
     stairs = target_map.whole & (last - first <= _WHOLE_WINDOW) & (outcomes == outcomes.round())
     if stairs.any():
-        exact = (first - outcomes).clamp(min=0) + (outcomes - last).clamp(min=0)
-        for step in range(int((last - first)[stairs].max())):
-            exact += squared_gap(first + step) * (first + step < last)
-        scores = exact.where(stairs, scores)
+        steps = torch.stack([first + step for step in range(int((last - first)[stairs].max()) + 1)])
+        outside = (first - outcomes).clamp(min=0) + (outcomes - last).clamp(min=0)
+        scores = (outside + squared_gaps(steps).where(steps < last, 0).sum(0)).where(stairs, scores)
     return float(scores.mean())
 
 

@@ -109,6 +109,9 @@ class ForeignPredictive(RegressionPredictive[Values]):
         below = _cdf(unwrapped(self._made), self._for_each_opinion(z))
         return below.reshape(len(self.output), *self.shape).double().mean(0)
 
+    def latent_cdfs(self, z: Tensor) -> Tensor:
+        return torch.stack([self.latent_cdf(values) for values in z])
+
     def latent_quantiles(self, probits: Tensor) -> Tensor:
         if self.exact:
             return super().latent_quantiles(probits)

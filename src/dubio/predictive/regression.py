@@ -137,6 +137,14 @@ class RegressionPredictive(Predictive[Values]):
     def latent_cdf(self, z: Tensor) -> Tensor:
         return self._by_rows(lambda mixture, rows: mixture.cdf(z[rows]))
 
+    def latent_cdfs(self, z: Tensor) -> Tensor:
+        """`latent_cdf` at Q values for each row, `[Q, N, ...]`, in one pass over the mixture."""
+
+        def of_rows(mixture: Mixture, rows: slice) -> Tensor:
+            return mixture.apply(lambda values: values[:, :, None]).cdf(z[:, rows]).movedim(0, 1)
+
+        return self._by_rows(of_rows, cost=len(z)).movedim(1, 0)
+
     def latent_quantiles(self, probits: Tensor) -> Tensor:
         """`[Q, N, ...]`, at the levels Phi(probits). Probits have that shape, or `[Q]`."""
         probits = self._for_each_row(probits)
