@@ -2,17 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.data import DataLoader
 
+from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor
 
-Inputs = Any
+# A DataLoader stands only for the whole of the inputs, and `chunks` takes it apart.
+Inputs: TypeAlias = TensorLike | Mapping[str, "Inputs"] | tuple["Inputs", ...] | DataLoader[object]
 Batch = tuple[Inputs, Tensor]
 
 
@@ -21,13 +24,15 @@ def each(x: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
         return {name: each(part, change) for name, part in x.items()}
     if isinstance(x, tuple):
         return tuple(each(part, change) for part in x)
-    return change(as_tensor(x))
+    return change(first(x))
 
 
 def first(x: Inputs) -> Tensor:
     while isinstance(x, Mapping | tuple):
         x = next(iter(x.values() if isinstance(x, Mapping) else x))
-    return x if isinstance(x, Tensor) else as_tensor(x)
+    if isinstance(x, DataLoader):
+        raise TypeError("x must be a tensor, or a dict or tuple of them; got a DataLoader")
+    return as_tensor(x)
 
 
 def count(x: Inputs) -> int:
@@ -49,33 +54,32 @@ def moved(x: Inputs, like: Tensor) -> Inputs:
     return each(x, lambda part: part.to(like if part.is_floating_point() else like.device))
 
 
-def call(network: Callable[..., Any], x: Inputs) -> Any:
-    return output_of(network(**x) if _takes_keywords(network, x) else network(x))
+def call(network: Callable[..., object], x: Inputs) -> Any:
+    keywords = _keywords(network, x)
+    return output_of(network(**keywords) if keywords else network(x))
 
 
 def call_with(network: nn.Module, weights: dict[str, Tensor], x: Inputs) -> Any:
     """`call`, with these weights in place of the network's own."""
-    arguments = ((), dict(x)) if _takes_keywords(network, x) else ((x,), {})
-    return output_of(functional_call(network, weights, *arguments))
+    keywords = _keywords(network, x)
+    return output_of(functional_call(network, weights, () if keywords else (x,), keywords))
 
 
-def output_of(result: Any) -> Any:
+def output_of(result: object) -> Any:
     """The logits, if they come among other things, as from Hugging Face and torchvision models."""
     if isinstance(result, Mapping):
         return next((result[key] for key in ("logits", "out") if key in result), None)
     return result[0] if isinstance(result, tuple | list) else result
 
 
-def _takes_keywords(network: Any, x: Inputs) -> bool:
+def _keywords(network: Callable[..., object], x: Inputs) -> dict[str, Inputs]:
     """A dict is spread over the arguments, unless the network wants it whole."""
-    if not isinstance(x, Mapping):
-        return False
-    signature = inspect.signature(getattr(network, "forward", network))
-    try:
-        signature.bind(**x)
-    except TypeError:
-        return False
-    return True
+    if isinstance(x, Mapping):
+        signature = inspect.signature(getattr(network, "forward", network))
+        with suppress(TypeError):
+            signature.bind(**x)
+            return dict(x)
+    return {}
 
 
 def chunks(x: Inputs, size: int) -> Iterator[Inputs]:
@@ -86,7 +90,7 @@ def chunks(x: Inputs, size: int) -> Iterator[Inputs]:
     return (take(x, slice(start, start + size)) for start in range(0, max(count(x), 1), size))
 
 
-def pairs(loader: Iterable[Any]) -> Iterator[Batch]:
+def pairs(loader: Iterable[object]) -> Iterator[Batch]:
     """A loader's batches as (x, y). A dict batch holds y under "labels" or "label"."""
     for batch in loader:
         x, y = split(batch)

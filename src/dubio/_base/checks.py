@@ -3,23 +3,27 @@
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dubio._base.arrays import Floats, TensorLike
 
-def as_tensor(values: Any, like: Tensor | None = None) -> Tensor:
+
+def as_tensor(values: TensorLike, like: Tensor | None = None) -> Tensor:
     """A tensor from a tensor, array, series or list, with the dtype and device of `like`."""
     if not isinstance(values, Tensor):
         # The copy is writable and has positive strides, which torch insists on.
         values = torch.from_numpy(np.array(values))
-    tensor: Tensor = values if like is None else values.to(like)
-    return tensor
+    return values if like is None else values.to(like)
 
 
-def as_matrix(x: Any) -> Tensor:
+def as_array(values: TensorLike) -> Floats:
+    return as_tensor(values).detach().cpu().double().numpy()
+
+
+def as_matrix(x: TensorLike) -> Tensor:
     """`[N, d]`, from that or from `[N]`."""
     rows = as_tensor(x)
     if rows.ndim not in (1, 2):
@@ -27,18 +31,18 @@ def as_matrix(x: Any) -> Tensor:
     return rows[:, None] if rows.ndim == 1 else rows
 
 
-def check_level(level: Any, name: str = "level") -> float:
+def check_level(level: object, name: str = "level") -> float:
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise ValueError(f"{name} must lie between 0 and 1, such as 0.9; got {level!r}")
     return float(level)
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-def check_device(device: Any) -> torch.device:
+def check_device(device: torch.device | str | int | None) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
@@ -55,7 +59,7 @@ def check_finite(name: str, values: Tensor) -> None:
         raise ValueError(f"{name} has NaN or infinite values, the first in row {row}")
 
 
-def check_columns(wanted: Iterable[Any], present: Collection[Any], source: str) -> None:
+def check_columns(wanted: Iterable[object], present: Collection[object], source: str) -> None:
     for name in wanted:
         if name not in present:
             names = [str(column) for column in present]
@@ -64,12 +68,12 @@ def check_columns(wanted: Iterable[Any], present: Collection[Any], source: str) 
             raise ValueError(f"column {name!r} is not in {source}; {hint}")
 
 
-def listed(items: Sequence[Any], limit: int = 8) -> str:
+def listed(items: Sequence[object], limit: int = 8) -> str:
     shown = ", ".join(repr(item) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
 
-def readable(value: Any) -> str:
+def readable(value: object) -> str:
     """For people: a number gets four digits, or all its whole ones."""
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -12,7 +12,7 @@ def cholesky(matrix: Tensor) -> Tensor:
     diagonal = matrix.detach().diagonal(0, -2, -1)
     unit = torch.diag_embed(diagonal.mean(-1, keepdim=True).clamp(min=1e-300).expand_as(diagonal))
     jitter = torch.zeros_like(diagonal[..., :1, None])
-    for exponent in range(-12, -2):
+    for exponent in range(-12, -2):  # More would hide a matrix that is really indefinite.
         jitter = jitter.masked_fill(failed[..., None, None] > 0, 10.0**exponent)
         factor, failed = torch.linalg.cholesky_ex(matrix + jitter * unit)
         if not failed.any():
@@ -23,6 +23,10 @@ def cholesky(matrix: Tensor) -> Tensor:
 
 def solve_lower(factor: Tensor, right: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor, right, upper=False)
+
+
+def solve_transposed(factor: Tensor, right: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor.mT, right, upper=True)
 
 
 def eye_like(matrix: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from dubio._base.chunks import overridable
 
+# Larger passes hide more of Python's overhead, and smaller ones stay in cache.
 _CELLS_PER_PASS = 1 << 20
-_SPARE = 4
+_SPARE = 4  # More candidates cost time, and make up for more of float32's misorderings.
 
 
 @overridable
@@ -20,7 +21,7 @@ def nearest(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
     wanted = min(k + _SPARE, len(points))
     depth = max(int(math.sqrt(len(points) / wanted) / 1.5), 1)
     width = math.ceil(len(points) / depth)
-    # Squared norms ride along as one more column, and padding is out of every query's reach.
+    # Squared norms ride along as one more column, and padding is far from every query.
     table = torch.zeros(depth * width, points.shape[1] + 1, device=points.device)
     table[: len(points), :-1] = -2 * points
     table[: len(points), -1] = points.square().sum(1)
@@ -49,7 +50,8 @@ def nearest_apart(
     squares = queries.new_empty(len(queries), k)
     positions = torch.empty_like(squares, dtype=torch.long)
     for part in query_parts.unique():
-        rows, others = query_parts == part, (point_parts != part).nonzero()[:, 0]
+        rows = query_parts == part
+        others = (point_parts != part).nonzero()[:, 0]
         squares[rows], found = nearest(queries[rows], points[others], k)
         positions[rows] = others[found]
     return squares, positions

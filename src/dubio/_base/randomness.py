@@ -27,8 +27,4 @@ def private_randomness(seed: int | None, device: torch.device | None = None) -> 
 def new_generator(seed: int | None, device: torch.device | str = "cpu") -> torch.Generator:
     """A generator of its own, seeded from the operating system if `seed` is None."""
     generator = torch.Generator(device)
-    if seed is None:
-        generator.seed()
-    else:
-        generator.manual_seed(seed)
-    return generator
+    return generator.manual_seed(generator.seed() if seed is None else seed)
