@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from dubio.predictive.target_map import TargetMap
 
 # The floor under every scale. It keeps a perfect fit from having an infinite density.
 MIN_STD = 1e-5
-_TRAINING_DRAWS = 8
+_TRAINING_DRAWS = 8  # More make the gradient less noisy, and each step slower.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,15 +39,13 @@ class Likelihood(nn.Module, ABC):
     min_std = MIN_STD
     # How many draws stand in for a Gaussian belief. Each costs a pass over all of a row's outputs,
     # so rows with more than `max_narrow_outputs` get fewer.
-    latent_draws, wide_latent_draws, max_narrow_outputs = 256, 64, 32
-    saved_settings: tuple[str, ...] = (
-        "min_std",
-        "latent_draws",
-        "wide_latent_draws",
-        "max_narrow_outputs",
-    )
+    latent_draws = 256
+    wide_latent_draws = 64
+    max_narrow_outputs = 32
+    saved_settings: tuple[str, ...]
+    saved_settings = ("min_std", "latent_draws", "wide_latent_draws", "max_narrow_outputs")
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         super().__init__()
         self.options = options
 

@@ -53,9 +53,8 @@ class OneAgainstRest(Categorical):
         self.link = link
 
     def logits(self, output: Tensor) -> Tensor:
-        return log_link(
-            torch.cat([-output, output], -1) if output.shape[-1] == 1 else output, self.link
-        )
+        scores = torch.cat([-output, output], -1) if output.shape[-1] == 1 else output
+        return log_link(scores, self.link)
 
     def information(self, output: Tensor) -> Information:
         if output.shape[-1] != 1:

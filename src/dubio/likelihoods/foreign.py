@@ -1,7 +1,5 @@
 """The likelihood of a network that ends in a `DistributionLambda`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, distributions
 
@@ -9,7 +7,7 @@ from dubio._base.checks import match_targets
 from dubio.likelihoods.base import Likelihood, per_row
 from dubio.nn import DistributionLambda
 from dubio.predictive import ClassPredictive, Predictive
-from dubio.predictive.foreign import ForeignPredictive, unwrapped
+from dubio.predictive.foreign import ForeignPredictive, bounds_of, support_of, unwrapped
 
 
 class FromLayer(Likelihood):
@@ -26,7 +24,8 @@ class FromLayer(Likelihood):
         return self._layer[0]
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        made, lead = self.layer.distribution(output.flatten(0, 1)), output.shape[:2]
+        made = self.layer.distribution(output.flatten(0, 1))
+        lead = output.shape[:2]
         shape = made.batch_shape + made.event_shape
         if isinstance(made, distributions.OneHotCategorical) and y.shape[1:] != shape[1:]:
             y = torch.nn.functional.one_hot(y.long(), shape[-1])
@@ -45,10 +44,10 @@ class FromLayer(Likelihood):
         return ClassPredictive(logits.unflatten(0, output.shape[:2]), dtype=output.dtype)
 
     def check_support(self, output: Tensor, y: Tensor) -> None:
-        made: Any = unwrapped(self.layer.distribution(output[0, :1]))
-        bounds = [getattr(made.support, name, 0) for name in ("lower_bound", "upper_bound")]
-        fixed = not made.event_shape and not any(isinstance(bound, Tensor) for bound in bounds)
-        if fixed and (bad := ~made.support.check(y)).any():
-            raise ValueError(
-                f"y holds {y[bad][0].item()}, which a {type(made).__name__} cannot give"
-            )
+        made = unwrapped(self.layer.distribution(output[0, :1]))
+        support = support_of(made)
+        if made.event_shape or any(isinstance(bound, Tensor) for bound in bounds_of(support)):
+            return
+        bad = y[~support.check(y)]
+        if len(bad):
+            raise ValueError(f"y holds {bad[0].item()}, which a {type(made).__name__} cannot give")

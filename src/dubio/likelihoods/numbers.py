@@ -1,19 +1,13 @@
 """Likelihoods of numbers and counts."""
 
 import math
-from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from dubio._base.checks import check_choice
-from dubio.likelihoods.base import (
-    Information,
-    RegressionLikelihood,
-    per_row,
-    positive,
-)
+from dubio.likelihoods.base import Information, RegressionLikelihood, per_row, positive
 from dubio.predictive import RegressionPredictive, families
 from dubio.predictive.base import widened
 from dubio.predictive.latent import Latent
@@ -34,9 +28,11 @@ class MeanAndScale(RegressionLikelihood):
 
     # Whether the location is the target's own mean.
     locates: ClassVar[bool] = True
+    # About the location and about the log of the scale, at a scale of one.
+    _standard_information = (1.0, 2.0)
 
     def __init__(
-        self, scale: Scale, *, beta: float = 0.5, n_targets: int = 1, **options: Any
+        self, scale: Scale, *, beta: float = 0.5, n_targets: int = 1, **options: object
     ) -> None:
         super().__init__(scale=scale, beta=beta, n_targets=n_targets, **options)
         if isinstance(scale, str):
@@ -48,12 +44,8 @@ class MeanAndScale(RegressionLikelihood):
         if scale == "learned":
             self.log_std = nn.Parameter(torch.zeros(n_targets))
 
-    def _standard_information(self) -> tuple[float, float]:
-        """About the location and about the log of the scale, at a scale of one."""
-        return 1, 2
-
     def information(self, output: Tensor) -> Information:
-        location, scale = self._standard_information()
+        location, scale = self._standard_information
         std = self._mean_and_std(output[None])[1][0].reshape(len(output), -1)
         if self.scale != "predicted":
             return Information(location / std.square())
@@ -85,48 +77,44 @@ class Normal(MeanAndScale):
     def expected_log_prob(self, latent: Latent, y: Tensor) -> Tensor:
         if self.scale == "predicted":
             return super().expected_log_prob(latent, y)
-        doubt, std = self._mean_and_std(latent.variance)
-        return self.log_prob(latent.mean, y) - per_row(doubt / (2 * std.square()))
+        epistemic, std = self._mean_and_std(latent.variance)
+        return self.log_prob(latent.mean, y) - per_row(epistemic / (2 * std.square()))
 
     def latent_predictive(self, latent: Latent) -> RegressionPredictive:
-        """Doubt about the mean is added in closed form. The noise is taken at its likeliest."""
+        """The mean's variance is added in closed form. The noise is taken at its likeliest."""
         mean, std = self._mean_and_std(widened(latent.mean))
-        doubt = self._mean_and_std(widened(latent.variance))[0]
-        variance = std.square() + doubt
+        epistemic = self._mean_and_std(widened(latent.variance))[0]
+        variance = std.square() + epistemic
         mixture = Mixture.of(families.Normal(mean, variance.sqrt()))
-        share = doubt.mean(0) / variance.mean(0)
-        return replace(
-            RegressionPredictive(mixture, dtype=latent.mean.dtype), epistemic_share=share
-        )
+        share = epistemic.mean(0) / variance.mean(0)
+        return RegressionPredictive(mixture, epistemic_share=share, dtype=latent.mean.dtype)
 
 
 @storable("likelihood.student_t")
 class StudentT(MeanAndScale):
     """Heavy-tailed noise. As for `Normal`, `scale` is the standard deviation."""
 
-    def __init__(self, scale: Scale, *, df: float = 4.0, **options: Any) -> None:
+    def __init__(
+        self, scale: Scale, *, df: float = 4.0, beta: float = 0.5, n_targets: int = 1
+    ) -> None:
         if not 2 < df < math.inf:
             raise ValueError(f"df must exceed 2, or the variance is infinite; got {df!r}")
-        super().__init__(scale, df=df, **options)
+        super().__init__(scale, beta=beta, n_targets=n_targets, df=df)
         self.df = df
+        self._standard_information = (df * (df + 1) / ((df + 3) * (df - 2)), 2 * df / (df + 3))
 
     def mixture(self, output: Tensor) -> Mixture:
         return Mixture.of(families.StudentT(*self._mean_and_std(output), self.df))
-
-    def _standard_information(self) -> tuple[float, float]:
-        df = self.df
-        return df * (df + 1) / ((df + 3) * (df - 2)), 2 * df / (df + 3)
 
 
 @storable("likelihood.laplace")
 class Laplace(MeanAndScale):
     """Double-exponential noise, which fits the median. `scale` is the standard deviation."""
 
+    _standard_information = (2.0, 1.0)
+
     def mixture(self, output: Tensor) -> Mixture:
         return Mixture.of(families.Laplace(*self._mean_and_std(output)))
-
-    def _standard_information(self) -> tuple[float, float]:
-        return 2, 1
 
 
 @storable("likelihood.lognormal")
@@ -135,10 +123,9 @@ class LogNormal(MeanAndScale):
 
     locates = False
 
-    def __init__(self, scale: Scale, **options: Any) -> None:
-        # Weighting by the target's own variance would leave only the largest rows.
-        options["beta"] = 0.0
-        super().__init__(scale, **options)
+    def __init__(self, scale: Scale, *, beta: float = 0.0, n_targets: int = 1) -> None:
+        # `beta` is ignored: weighting by the target's variance would leave only the largest rows.
+        super().__init__(scale, beta=0.0, n_targets=n_targets)
 
     def mixture(self, output: Tensor) -> Mixture:
         return Mixture.of(families.LogNormal.of(*self._mean_and_std(output)))
@@ -150,22 +137,25 @@ class LogNormal(MeanAndScale):
 
 @storable("likelihood.normal_mixture")
 class NormalMixture(RegressionLikelihood):
-    """Skewed, heavy-tailed or many-peaked noise, as a mixture of K Normals.
+    """Skewed, heavy-tailed or many-peaked noise, as a mixture of K Normals (Bishop 1994).
 
     The network gives 3K outputs a target: all the logits, then the means, then the raw scales.
     """
 
+    # A floor on each scale, as a share of their mean. Without one, a component can win any
+    # likelihood by collapsing on a repeated value. A higher one blurs sharp peaks.
     min_component_share = 0.05
     saved_settings = (*RegressionLikelihood.saved_settings, "min_component_share")
 
     def __init__(self, components: int = 3, *, beta: float = 0.5) -> None:
         super().__init__(components=components, beta=beta)
-        self.components, self.beta = components, beta
+        self.components = components
+        self.beta = beta
 
     def mixture(self, output: Tensor) -> Mixture:
         logits, mean, raw = self._split(output, 3 * self.components).chunk(3, dim=1)
-        log_weights, std = logits.log_softmax(1), positive(raw, self.min_std)
-        # Without a floor, one component can win any likelihood by collapsing on a repeated value.
+        log_weights = logits.log_softmax(1)
+        std = positive(raw, self.min_std)
         floor = self.min_component_share * (log_weights.exp() * std).sum(1, keepdim=True)
         return Mixture(families.Normal(mean, std + floor), log_weights)
 
@@ -175,7 +165,8 @@ class _Counts(RegressionLikelihood):
         return TargetMap.build(lower=0, whole=True)
 
     def check_targets(self, y: Tensor, n_outputs: int) -> None:
-        if (bad := (y < 0) | (y != y.long())).any():
+        bad = (y < 0) | (y != y.long())
+        if bad.any():
             raise ValueError(f"{self!r} needs counts 0, 1, 2, ...; y holds {y[bad][0].item()}")
 
 
@@ -199,6 +190,5 @@ class NegativeBinomial(_Counts):
 
     def mixture(self, output: Tensor) -> Mixture:
         log_mean, raw = self._split(output, 2).unbind(1)
-        return Mixture.of(
-            families.NegativeBinomial(log_mean.exp(), 1 / positive(raw, self.min_std))
-        )
+        size = 1 / positive(raw, self.min_std)
+        return Mixture.of(families.NegativeBinomial(log_mean.exp(), size))

@@ -4,17 +4,21 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from dubio._base.arrays import Floats
+from dubio._base.arrays import Booleans, Floats, Labels, Positions, TensorLike
 from dubio._base.checks import as_tensor
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # What results come back as: tensors on the PyTorch side, and arrays from the estimators.
 Values = TypeVar("Values", Tensor, Floats, default=Tensor)
+Selection = int | slice | list[int] | list[bool] | Tensor | Positions | Booleans
 # Values in one pass: enough to hide Python's overhead, few enough to stay in cache.
 CHUNK = 1 << 17
 
@@ -41,22 +45,36 @@ class Predictive(ABC, Generic[Values]):
     @property
     @abstractmethod
     def epistemic(self) -> Values:
-        """Ignorance, which more rows will remove."""
+        """Uncertainty about the model, which more rows will remove."""
 
     @property
     def total(self) -> Values:
         return self.aleatoric + self.epistemic
 
     @abstractmethod
-    def log_prob(self, y: Any) -> Values:
+    def log_prob(self, y: TensorLike) -> Values:
         """The log density or log probability of each row's outcome, `[N]`."""
 
     @abstractmethod
-    def sample(self, n: int, *, seed: int | None = None) -> Values:
+    def sample(self, n: int, *, seed: int | None = None) -> Values | Labels:
         """`n` outcomes for each row, `[n, N, ...]`. Rows are drawn independently."""
 
+    def to_frame(self) -> "pd.DataFrame":
+        """Each row's mean and standard deviations, or its class probabilities and uncertainties.
+
+        Values with more than one entry a row get a numbered column for each.
+        """
+        import pandas as pd
+
+        parts = []
+        for name, values in self._columns().items():
+            part = pd.DataFrame(values.reshape(-1, math.prod(values.shape[1:])))
+            several = part.shape[1] > 1
+            parts.append(part.add_prefix(f"{name}_") if several else part.set_axis([name], axis=1))
+        return pd.concat(parts, axis=1)
+
     @abstractmethod
-    def to_frame(self) -> Any: ...
+    def _columns(self) -> dict[str, Floats]: ...
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -64,7 +82,7 @@ class Predictive(ABC, Generic[Values]):
     @abstractmethod
     def _take(self, rows: slice | Tensor) -> Self: ...
 
-    def __getitem__(self, rows: Any) -> Self:
+    def __getitem__(self, rows: Selection) -> Self:
         """Rows chosen by position, slice or mask. The row axis stays, even for one row."""
         if isinstance(rows, slice) and (rows.step or 1) > 0:
             return self._take(rows)
@@ -98,20 +116,6 @@ class Predictive(ABC, Generic[Values]):
         if self.dtype is None:
             return values.detach().cpu().numpy().copy()
         return values.to(self.dtype if values.is_floating_point() else values.dtype, copy=True)
-
-
-def frame_of(columns: dict[str, Any]) -> Any:
-    """Values with more than one entry a row get a numbered column for each."""
-    import pandas as pd
-
-    parts = (
-        pd.DataFrame(values.reshape(-1, math.prod(values.shape[1:]))) for values in columns.values()
-    )
-    named = zip(columns, parts, strict=True)
-    return pd.concat(
-        [p.add_prefix(f"{n}_") if p.shape[1] > 1 else p.set_axis([n], axis=1) for n, p in named],
-        axis=1,
-    )
 
 
 def without_lone_axis(values: Tensor) -> Tensor:

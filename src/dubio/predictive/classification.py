@@ -3,18 +3,20 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from dubio._base.arrays import Floats
+from dubio._base.arrays import Floats, Labels, TensorLike
 from dubio._base.checks import as_tensor, listed, match_targets
 from dubio._base.chunks import chunk_slices
 from dubio._base.randomness import new_generator
-from dubio.predictive.base import CHUNK, Predictive, Values, frame_of, pick, widened
+from dubio.predictive.base import CHUNK, Predictive, Values, pick, widened
+
+# Sums over a last axis shorter than this are slow enough to repay a transposing copy.
+_FEW_CLASSES = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +28,7 @@ class ClassPredictive(Predictive[Values]):
     """
 
     logits: Tensor
-    classes: NDArray[Any] | None = None
+    classes: Labels | None = None
     class_axis: int = -1
 
     @cached_property
@@ -39,7 +41,7 @@ class ClassPredictive(Predictive[Values]):
 
     @property
     def members(self) -> Values:
-        axis = self.class_axis + (self.class_axis > 0)
+        axis = self.class_axis + 1 if self.class_axis > 0 else self.class_axis
         return self._export(widened(self.logits).softmax(-1).movedim(-1, axis))
 
     @property
@@ -59,23 +61,24 @@ class ClassPredictive(Predictive[Values]):
         total = -(probs * probs.clamp(min=1e-37).log()).sum(-1)
         return self._export((total - aleatoric).clamp(min=0))
 
-    def log_prob(self, y: Any) -> Values:
+    def log_prob(self, y: TensorLike) -> Values:
         positions = self.positions(y).expand(self.logits.shape[:-1])
         chosen = widened(self.logits).log_softmax(-1).gather(-1, positions[..., None])
         joint = chosen.flatten(2).sum(-1)
         return self._export(joint.logsumexp(0) - math.log(len(joint)))
 
-    def sample(self, n: int, *, seed: int | None = None) -> Values:
+    def sample(self, n: int, *, seed: int | None = None) -> Values | Labels:
         probs = self._summary[0]
         drawn = pick(probs, n, new_generator(seed, probs.device)).movedim(-1, 0)
         return self._export(drawn) if self.classes is None else self.classes[drawn.cpu().numpy()]
 
-    def positions(self, y: Any) -> Tensor:
+    def positions(self, y: TensorLike) -> Tensor:
         """The column of `probs` that each outcome in `y` belongs to."""
         if self.classes is not None:
             known = {label: position for position, label in enumerate(self.classes.tolist())}
             labels = np.asarray(y).ravel().tolist()
-            if unknown := list({label for label in labels if label not in known}):
+            unknown = list(set(labels) - set(known))
+            if unknown:
                 raise ValueError(
                     f"y has labels that the model never saw: {listed(unknown)}; "
                     f"it knows {listed(list(known))}"
@@ -85,15 +88,13 @@ class ClassPredictive(Predictive[Values]):
         check_positions(positions, self.logits.shape[-1])
         return positions.to(widened(self.logits[:0]).device, torch.long)
 
-    def to_frame(self) -> Any:
-        """A pandas frame of each row's class probabilities and uncertainties."""
+    def _columns(self) -> dict[str, Floats]:
         arrays = self.as_arrays()
         probs = np.moveaxis(arrays.probs, self.class_axis, 0)
         labels = range(len(probs)) if self.classes is None else self.classes
         found = {f"prob_{label}": column for label, column in zip(labels, probs, strict=True)}
-        return frame_of(
-            found | {name: getattr(arrays, name) for name in ("aleatoric", "epistemic", "total")}
-        )
+        names = ("aleatoric", "epistemic", "total")
+        return found | {name: getattr(arrays, name) for name in names}
 
     def as_arrays(self) -> "ClassPredictive[Floats]":
         return self._answering_in(None)
@@ -116,16 +117,14 @@ class ClassPredictive(Predictive[Values]):
 def check_positions(y: Tensor, n_classes: int) -> None:
     bad = (y != y.long()) | (y < 0) | (y.long() >= n_classes)
     if bad.any():
-        raise ValueError(
-            f"y must hold class positions from 0 to {n_classes - 1}; got {y[bad][0].item()}"
-        )
+        value = y[bad][0].item()
+        raise ValueError(f"y must hold class positions from 0 to {n_classes - 1}; got {value}")
 
 
 def _probs_and_entropy(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Both from one exponential, which is most of the cost."""
     values = widened(logits).movedim(-1, 0)
-    # Sums over a short last axis are slow, so a few classes are moved to the front in memory too.
-    values = values.contiguous() if len(values) < 32 else values
+    values = values.contiguous() if len(values) < _FEW_CLASSES else values
     shifted = (values - values.amax(0)).clamp(min=-1e4)
     odds = shifted.exp()
     total = odds.sum(0)

@@ -7,9 +7,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -61,12 +62,14 @@ class Symmetric(Family):
     @abstractmethod
     def _standard_log_cdf(self, t: Tensor) -> Tensor: ...
 
+    def cdf(self, z: Tensor) -> Tensor:
+        return self._standard_log_cdf((z - self.mean) / self.std).exp()
+
     def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
         # Reflect the interval into the left tail, where the CDF does not round to one. Infinite
         # ends become finite first, or their gradients would be NaN.
-        low, high = (
-            (end.clamp(-1e12, 1e12).double() - self.mean) / self.std for end in (low, high)
-        )
+        low = (low.clamp(-1e12, 1e12).double() - self.mean) / self.std
+        high = (high.clamp(-1e12, 1e12).double() - self.mean) / self.std
         near = torch.minimum(high, -low)
         far = torch.minimum(low, -high).maximum(near.detach().clamp(max=0) - 1e4)
         log_near, log_far = self._standard_log_cdf(near), self._standard_log_cdf(far)
@@ -74,7 +77,6 @@ class Symmetric(Family):
         return (log_near + share.clamp(min=1e-30).log()).to(self.mean.dtype)
 
 
-@dataclass(frozen=True, eq=False)
 class Normal(Symmetric):
     def log_prob(self, z: Tensor) -> Tensor:
         log_height = self.std.log() + math.log(2 * math.pi) / 2
@@ -86,16 +88,14 @@ class Normal(Symmetric):
     def cdf_and_density(self, z: Tensor) -> tuple[Tensor, Tensor]:
         rate = 0.5**0.5 / self.std
         t = (self.mean - z).mul_(rate)
-        return t.erfc().mul_(0.5), t.square_().neg_().clamp_(min=-200).exp_().mul_(
-            rate / math.pi**0.5
-        )
+        below = t.erfc().mul_(0.5)
+        return below, t.square_().neg_().clamp_(min=-200).exp_().mul_(rate / math.pi**0.5)
 
     def at_probit(self, probit: Tensor) -> Tensor:
         return torch.addcmul(self.mean, self.std, probit)
 
     def _standard_log_cdf(self, t: Tensor) -> Tensor:
-        log_cdf: Tensor = torch.special.log_ndtr(t)
-        return log_cdf
+        return torch.special.log_ndtr(t)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +115,7 @@ class StudentT(Symmetric):
         return constant - half * (t.square() / (self.df - 2)).log1p()
 
     def _standard_log_cdf(self, t: Tensor) -> Tensor:
-        from scipy.special import stdtr
-
-        value = _in_numpy(stdtr, self.df, t / self._scale_per_std)
+        value = _in_numpy(scipy.special.stdtr, self.df, t / self._scale_per_std)
         if t.requires_grad:  # SciPy gives the value and the density gives its gradient.
             value = value + self._standard_log_prob(t.detach()).exp() * (t - t.detach())
         return value.clamp(min=1e-300).log()
@@ -125,17 +123,11 @@ class StudentT(Symmetric):
     def log_prob(self, z: Tensor) -> Tensor:
         return self._standard_log_prob((z - self.mean) / self.std) - self.std.log()
 
-    def cdf(self, z: Tensor) -> Tensor:
-        return self._standard_log_cdf((z - self.mean) / self.std).exp()
-
     def at_probit(self, probit: Tensor) -> Tensor:
-        from scipy.special import stdtrit
-
-        left = _in_numpy(stdtrit, self.df, normal_cdf(-probit.abs()))
+        left = _in_numpy(scipy.special.stdtrit, self.df, normal_cdf(-probit.abs()))
         return self.mean - self.std * self._scale_per_std * left * probit.sign()
 
 
-@dataclass(frozen=True, eq=False)
 class Laplace(Symmetric):
     def log_prob(self, z: Tensor) -> Tensor:
         return -math.sqrt(2) * (z - self.mean).abs() / self.std - (math.sqrt(2) * self.std).log()
@@ -143,9 +135,6 @@ class Laplace(Symmetric):
     def _standard_log_cdf(self, t: Tensor) -> Tensor:
         log_tail = -math.sqrt(2) * t.abs() - math.log(2)
         return log_tail.where(t < 0, (-log_tail.exp()).log1p())
-
-    def cdf(self, z: Tensor) -> Tensor:
-        return self._standard_log_cdf((z - self.mean) / self.std).exp()
 
     def at_probit(self, probit: Tensor) -> Tensor:
         log_tail = torch.special.log_ndtr(-probit.abs()) + math.log(2)
@@ -172,9 +161,8 @@ class LogNormal(Family):
         return (Normal(self.centre, self.spread).log_prob(logs) - logs).where(z > 0, -math.inf)
 
     def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
-        return Normal(self.centre, self.spread).log_mass(
-            *(z.clamp(min=0).log() for z in (low, high))
-        )
+        of_log = Normal(self.centre, self.spread)
+        return of_log.log_mass(low.clamp(min=0).log(), high.clamp(min=0).log())
 
     def cdf(self, z: Tensor) -> Tensor:
         return Normal(self.centre, self.spread).cdf(z.clamp(min=0).log())
@@ -183,7 +171,6 @@ class LogNormal(Family):
         return torch.addcmul(self.centre, self.spread, probit).exp()
 
 
-@dataclass(frozen=True, eq=False)
 class Counts(Family):
     discrete = True
 
@@ -204,7 +191,6 @@ class Counts(Family):
         return self._cdf(z.floor().clamp(0, 1e15)).where(z >= 0, 0)
 
 
-@dataclass(frozen=True, eq=False)
 class Poisson(Counts):
     @property
     def variance(self) -> Tensor:
@@ -217,9 +203,7 @@ class Poisson(Counts):
         return torch.special.gammaincc(count + 1, self.mean)
 
     def at_probit(self, probit: Tensor) -> Tensor:
-        from scipy.stats import poisson
-
-        return _in_numpy(poisson.ppf, normal_cdf(probit.clamp(-8, 8)), self.mean)
+        return _in_numpy(scipy.stats.poisson.ppf, normal_cdf(probit.clamp(-8, 8)), self.mean)
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,15 +223,15 @@ class NegativeBinomial(Counts):
         return (ways + odds).to(self.mean.dtype)
 
     def _cdf(self, count: Tensor) -> Tensor:
-        from scipy.special import betainc
-
-        return _in_numpy(betainc, self.size, count + 1, self.size / (self.size + self.mean))
+        return _in_numpy(
+            scipy.special.betainc, self.size, count + 1, self.size / (self.size + self.mean)
+        )
 
     def at_probit(self, probit: Tensor) -> Tensor:
-        from scipy.stats import nbinom
-
         level = normal_cdf(probit.clamp(-8, 8))
-        return _in_numpy(nbinom.ppf, level, self.size, self.size / (self.size + self.mean))
+        return _in_numpy(
+            scipy.stats.nbinom.ppf, level, self.size, self.size / (self.size + self.mean)
+        )
 
 
 def normal_cdf(probit: Tensor) -> Tensor:
@@ -255,7 +239,7 @@ def normal_cdf(probit: Tensor) -> Tensor:
     return torch.erfc(probit / -math.sqrt(2)) / 2
 
 
-def _in_numpy(function: Callable[..., Any], *arguments: Any) -> Tensor:
+def _in_numpy(function: Callable[..., object], *arguments: Tensor | float) -> Tensor:
     """The result has the dtype and device of the last argument."""
     arrays = (a.detach().cpu().numpy() if isinstance(a, Tensor) else a for a in arguments)
-    return torch.from_numpy(np.asarray(function(*arrays))).to(arguments[-1])
+    return torch.from_numpy(np.asarray(function(*arrays))).to(torch.as_tensor(arguments[-1]))

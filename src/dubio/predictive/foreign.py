@@ -2,23 +2,32 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, TransformedDistribution, constraints
 
+from dubio._base.arrays import TensorLike
 from dubio._base.chunks import needed_for_any
 from dubio._base.randomness import private_randomness
 from dubio.predictive import families
-from dubio.predictive.base import Values
-from dubio.predictive.mixture import Mixture
+from dubio.predictive.base import Values, without_lone_axis
+from dubio.predictive.mixture import Mixture, bisect
 from dubio.predictive.regression import RegressionPredictive
 from dubio.predictive.target_map import TargetMap
 
-_HALVINGS = 64
+GAUSSIANS = (
+    distributions.Normal,
+    distributions.MultivariateNormal,
+    distributions.LowRankMultivariateNormal,
+)
+# Bisecting asinh(quantile) between -80 and 80 covers any magnitude, and needs no finite moments.
+_MAX_ASINH = 80
+_HALVINGS = 64  # Each costs a pass of the CDF. These reach float64's precision.
 
 
 def unwrapped(distribution: Distribution) -> Distribution:
@@ -42,10 +51,11 @@ class ForeignPredictive(RegressionPredictive[Values]):
 
     @classmethod
     def of(cls, output: Tensor, make: Callable[[Tensor], Distribution], n_draws: int) -> Self:
-        made, lead = make(output.flatten(0, 1)), output.shape[:2]
+        made = make(output.flatten(0, 1))
+        shape = made.batch_shape + made.event_shape
 
         def shaped(values: Tensor) -> Tensor:
-            return values.expand(made.batch_shape + made.event_shape).unflatten(0, lead).double()
+            return values.expand(shape).unflatten(0, output.shape[:2]).double()
 
         family = _family(unwrapped(made), shaped)
         exact = family is not None
@@ -55,13 +65,11 @@ class ForeignPredictive(RegressionPredictive[Values]):
             except NotImplementedError:
                 variance, mean = torch.var_mean(_draws_by_row(output, make, n_draws), 0)
             family = families.Normal(mean, variance.sqrt())
-        if family.mean.ndim > 2 and family.mean.shape[-1] == 1:
-            family = family.apply(lambda values: values[..., 0])
-        counts = {"whole": True, "lower": 0} if _support(made).is_discrete else {}
-        target_map = TargetMap.build(**counts)
+        mixture = Mixture.of(family.apply(without_lone_axis) if family.mean.ndim > 2 else family)
+        counts = {"whole": True, "lower": 0} if support_of(made).is_discrete else {}
         return cls(
-            Mixture.of(family),
-            target_map,
+            mixture,
+            TargetMap.build(**counts),
             dtype=output.dtype,
             output=output,
             make=make,
@@ -82,11 +90,11 @@ class ForeignPredictive(RegressionPredictive[Values]):
         shape = self._made.batch_shape + self._made.event_shape
         return y.to(self.output.dtype).expand(len(self.output), *y.shape).reshape(shape)
 
-    def log_prob(self, y: Any) -> Values:
-        y, lead = self._for_each_opinion(self.outcomes(y)), self.output.shape[:2]
-        y, possible = _within_support(self._made, y)
-        parts = self._made.log_prob(y).where(possible, -math.inf).unflatten(0, lead).double()
-        return self._export(parts[..., None].flatten(2).sum(-1).logsumexp(0) - math.log(lead[0]))
+    def log_prob(self, y: TensorLike) -> Values:
+        y, possible = _within_support(self._made, self._for_each_opinion(self.outcomes(y)))
+        parts = self._made.log_prob(y).where(possible, -math.inf).double()
+        joint = parts.unflatten(0, self.output.shape[:2])[..., None].flatten(2).sum(-1)
+        return self._export(joint.logsumexp(0) - math.log(len(joint)))
 
     def sample(self, n: int, *, seed: int | None = None) -> Values:
         seed = torch.Generator().seed() if seed is None else seed
@@ -100,12 +108,11 @@ class ForeignPredictive(RegressionPredictive[Values]):
             return super().latent_cdf(z)
         if not self._has_cdf:
             draws = self._sorted_draws
-            above = torch.searchsorted(draws, z[..., None].contiguous()).clamp(
-                1, draws.shape[-1] - 1
-            )
+            last = draws.shape[-1] - 1
+            above = torch.searchsorted(draws, z[..., None].contiguous()).clamp(1, last)
             low, high = draws.gather(-1, above - 1)[..., 0], draws.gather(-1, above)[..., 0]
             between = ((z - low) / (high - low).clamp(min=1e-300)).clamp(0, 1)
-            return (above[..., 0] - 1 + between) / (draws.shape[-1] - 1)
+            return (above[..., 0] - 1 + between) / last
         below = _cdf(unwrapped(self._made), self._for_each_opinion(z))
         return below.reshape(len(self.output), *self.shape).double().mean(0)
 
@@ -115,32 +122,26 @@ class ForeignPredictive(RegressionPredictive[Values]):
     def latent_quantiles(self, probits: Tensor) -> Tensor:
         if self.exact:
             return super().latent_quantiles(probits)
-        return torch.stack(
-            [self._at(level) for level in families.normal_cdf(self._for_each_row(probits))]
-        )
+        levels = families.normal_cdf(self._for_each_row(probits))
+        return torch.stack([self._quantile(level) for level in levels])
 
-    def _at(self, level: Tensor) -> Tensor:
+    def _quantile(self, level: Tensor) -> Tensor:
         if not self._has_cdf:
             draws = self._sorted_draws
             place = level[..., None] * (draws.shape[-1] - 1)
             low, high = (draws.gather(-1, end.long()) for end in (place.floor(), place.ceil()))
             return low.lerp(high, place.frac())[..., 0]
-        # Halving on an asinh scale reaches any magnitude, and needs no finite moments.
-        low, high = torch.full_like(level, -80), torch.full_like(level, 80)
-        for _ in range(_HALVINGS):
-            middle = (low + high) / 2
-            short = self.latent_cdf(middle.sinh()) < level
-            low, high = middle.where(short, low), high.where(short, middle)
-        return high.sinh()
+        limit = torch.full_like(level, _MAX_ASINH)
+        bracket = bisect(lambda t: self.latent_cdf(t.sinh()) < level, -limit, limit, _HALVINGS)
+        return bracket[1].sinh()
 
     @cached_property
     def _has_cdf(self) -> bool:
         inner = unwrapped(self._made)
-        try:
+        with suppress(NotImplementedError):
             _cdf(inner, self._for_each_opinion(self.outcomes(1.0)))
-        except NotImplementedError:
-            return False
-        return not inner.event_shape
+            return not inner.event_shape
+        return False
 
     @cached_property
     def _sorted_draws(self) -> Tensor:
@@ -157,7 +158,7 @@ class ForeignPredictive(RegressionPredictive[Values]):
         return replace(super()._take(rows), output=self.output[:, rows])
 
 
-def _family(made: Any, shaped: Callable[[Tensor], Tensor]) -> families.Family | None:
+def _family(made: Distribution, shaped: Callable[[Tensor], Tensor]) -> families.Family | None:
     """Each target's own distribution, where dubio has its closed forms."""
     if isinstance(made, GAUSSIANS):
         return families.Normal(shaped(made.mean), shaped(made.stddev))
@@ -172,23 +173,16 @@ def _family(made: Any, shaped: Callable[[Tensor], Tensor]) -> families.Family | 
     return None
 
 
-GAUSSIANS = (
-    distributions.Normal,
-    distributions.MultivariateNormal,
-    distributions.LowRankMultivariateNormal,
-)
-
-
-def _support(made: Distribution) -> Any:
-    try:
-        return made.support
-    except NotImplementedError:
-        return constraints.independent(constraints.real, len(made.event_shape))
+def support_of(made: Distribution) -> constraints.Constraint:
+    with suppress(NotImplementedError):
+        if made.support is not None:
+            return made.support
+    return constraints.independent(constraints.real, len(made.event_shape))
 
 
 def _within_support(made: Distribution, y: Tensor) -> tuple[Tensor, Tensor]:
     """`y` with draws in place of the impossible values that torch refuses, and where it is kept."""
-    possible = _support(made).check(y)
+    possible = support_of(made).check(y)
     if needed_for_any(~possible):
         kept = possible.view(possible.shape + (1,) * (y.ndim - possible.ndim))
         with private_randomness(0, y.device):
@@ -196,7 +190,7 @@ def _within_support(made: Distribution, y: Tensor) -> tuple[Tensor, Tensor]:
     return y, possible
 
 
-def _bounds(support: constraints.Constraint) -> tuple[float, float]:
+def bounds_of(support: constraints.Constraint) -> tuple[float, float]:
     return getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
 
 
@@ -205,25 +199,23 @@ def _cdf(made: Distribution, z: Tensor) -> Tensor:
     if isinstance(made, TransformedDistribution) and type(made).cdf is TransformedDistribution.cdf:
         base = z
         for transform in reversed(made.transforms):
-            base = transform.inv(base.clamp(*_bounds(transform.codomain)))
+            base = transform.inv(base.clamp(*bounds_of(transform.codomain)))
         below = _cdf(made.base_dist, base)
         sign = math.prod(transform.sign for transform in made.transforms)
         if isinstance(sign, Tensor) or sign < 0:
             below = sign * (below - 0.5) + 0.5
     else:
         below = made.cdf(_within_support(made, z)[0])
-    lower, upper = _bounds(_support(made))
+    lower, upper = bounds_of(support_of(made))
     return below.where(z > lower, 0).where(z < upper, 1)
 
 
 def _draws_by_row(output: Tensor, make: Callable[[Tensor], Distribution], n_draws: int) -> Tensor:
     """`[draws, S, N, ...]`. Each row starts from the same seed, so its batch does not matter."""
     count = max(n_draws // len(output), 2)
-    rows = (
-        [make(output.flatten(0, 1)).sample((count,)).unflatten(1, output.shape[:2])]
-        if not output.shape[1]
-        else []
-    )
+    if not output.shape[1]:
+        return make(output.flatten(0, 1)).sample((count,)).unflatten(1, output.shape[:2]).double()
+    rows = []
     for row in output.unbind(1):
         with private_randomness(0, output.device):
             rows.append(make(row).sample((count,))[:, :, None])

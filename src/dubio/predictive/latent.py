@@ -1,7 +1,7 @@
 """A Gaussian belief about a network's output, as GPs and Laplace's method give."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
 
@@ -30,7 +30,7 @@ class Latent:
         """With the leading axis."""
         if self.mean.ndim == 3:
             return self
-        return type(self)(self.mean[None], self.std[None], self.mixing, self.jointly)
+        return replace(self, mean=self.mean[None], std=self.std[None])
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
@@ -38,16 +38,15 @@ class Latent:
         mixing = parts[0].mixing
         if mixing is not None and mixing.ndim > 2 and mixing.shape[-3] == parts[0].mean.shape[-2]:
             mixing = torch.cat([part.mixing for part in parts if part.mixing is not None], -3)
-        return cls(
-            torch.cat([p.mean for p in parts], -2), torch.cat([p.std for p in parts], -2), mixing
-        )
+        mean = torch.cat([part.mean for part in parts], -2)
+        return cls(mean, torch.cat([part.std for part in parts], -2), mixing)
 
     def at(self, noise: Tensor) -> Tensor:
         """`[draws, S, N, P]`, from noise that broadcasts to that shape."""
         return self.mean + self._mixed(self.std * noise, 1)
 
     def draws(self, count: int) -> Tensor:
-        """About `count` outputs, `[draws * S, N, P]`. Every row gets the same evenly spread noise."""
+        """About `count` outputs, `[draws * S, N, P]`. Rows get the same evenly spread noise."""
         opinions, _, size = self.mean.shape
         each = max(count // opinions // 2, 1) * 2
         noise = even_noise(each * opinions, size).view(opinions, each, 1, size).transpose(0, 1)

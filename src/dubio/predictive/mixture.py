@@ -12,7 +12,10 @@ from dubio.predictive.base import pick
 from dubio.predictive.families import Family, Symmetric, normal_cdf
 
 _MAX_ITERATIONS = 200
-_LAST_MISS = 1e-5
+_LAST_MISS = 1e-5  # In probits. Newton's error is about the square of its last miss.
+# Dropping finished quantiles copies the rest, which pays only if many of many are finished.
+_DROP_FROM_COUNT = 64
+_DROP_FROM_SHARE = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +47,10 @@ class Mixture:
         """Each opinion's log density at `low`, or log mass where `high` exceeds it."""
         if high is None:
             parts = self.components.log_prob(low)
-        elif (spans := high > low).all():
+        elif (high > low).all():
             parts = self.components.log_mass(low, high)
         else:
+            spans = high > low
             parts = self.components.log_prob(low.where(~spans, 0))
             within = self.components.apply(lambda values: values[:, :, spans])
             parts[:, :, spans] = within.log_mass(low[spans], high[spans])
@@ -64,10 +68,10 @@ class Mixture:
         if len(weights) == 1:
             return low
         if family.discrete:
-            return self._bisect(normal_cdf(probits), low - 1, high)
+            return self._least_count(normal_cdf(probits), low - 1, high)
         return solve_quantiles(family, weights, probits, (weights * own).sum(0), low, high)
 
-    def _bisect(self, level: Tensor, below: Tensor, reaching: Tensor) -> Tensor:
+    def _least_count(self, level: Tensor, below: Tensor, reaching: Tensor) -> Tensor:
         """The least whole number whose CDF reaches `level`."""
         for _ in range(_MAX_ITERATIONS):
             if not (reaching - below > 1).any():
@@ -103,8 +107,10 @@ def solve_quantiles(
     family: Family, weights: Tensor, probits: Tensor, z: Tensor, low: Tensor, high: Tensor
 ) -> Tensor:
     """Newton's method on the probit of the CDF, which is nearly straight, inside a bracket."""
-    answer, places = z.contiguous().clone(), torch.arange(z.numel(), device=z.device).view(z.shape)
-    last_move, done = high - low, torch.zeros_like(z, dtype=torch.bool)
+    answer = z.contiguous().clone()
+    positions = torch.arange(z.numel(), device=z.device).view(z.shape)
+    last_move = high - low
+    done = torch.zeros_like(z, dtype=torch.bool)
     for _ in range(_MAX_ITERATIONS):
         below, density = (part.mul_(weights).sum(0) for part in family.cdf_and_density(z))
         reached = torch.special.ndtri(below.clamp(max=1))
@@ -114,20 +120,32 @@ def solve_quantiles(
         # Between distant modes Newton's steps can cycle; halving the bracket cannot.
         trusted = (z - move >= low) & (z - move <= high) & (2 * move.abs() <= last_move)
         new = torch.where(trusted, z - move, (low + high) / 2).where(~done, z)
-        # Newton's error is about the square of its last miss.
         done = done | (trusted & (miss.abs() < _LAST_MISS)) | (new == z) | new.isnan()
-        last_move, z = (new - z).abs(), new
-        answer.view(-1)[places] = z
+        last_move = (new - z).abs()
+        z = new
+        answer.view(-1)[positions] = z
         if done.all():
             break
-        if done.numel() > 64 and done.float().mean() > 0.6:
+        if done.numel() > _DROP_FROM_COUNT and done.float().mean() > _DROP_FROM_SHARE:
             left = ~done
 
             def unfinished(values: Tensor, left: Tensor = left) -> Tensor:
                 return values.expand(-1, *left.shape)[:, left]
 
-            family, weights = family.apply(unfinished), unfinished(weights)
-            probits, places, z, low, high, last_move, done = (
-                values[left] for values in (probits, places, z, low, high, last_move, done)
-            )
+            family = family.apply(unfinished)
+            weights = unfinished(weights)
+            probits, positions = probits[left], positions[left]
+            low, z, high = low[left], z[left], high[left]
+            last_move, done = last_move[left], done[left]
     return answer
+
+
+def bisect(
+    too_low: Callable[[Tensor], Tensor], low: Tensor, high: Tensor, halvings: int
+) -> tuple[Tensor, Tensor]:
+    """A narrower bracket around the point at which `too_low` stops holding."""
+    for _ in range(halvings):
+        middle = (low + high) / 2
+        short = too_low(middle)
+        low, high = middle.where(short, low), high.where(short, middle)
+    return low, high

@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from dubio._base.arrays import Floats
+from dubio._base.arrays import Floats, TensorLike
 from dubio._base.checks import as_tensor, check_level, match_targets
 from dubio._base.chunks import chunk_slices
 from dubio._base.randomness import new_generator
-from dubio.predictive.base import CHUNK, Predictive, Values, frame_of
+from dubio.predictive.base import CHUNK, Predictive, Values
 from dubio.predictive.families import Symmetric
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.target_map import TargetMap
@@ -23,7 +23,7 @@ from dubio.predictive.target_map import TargetMap
 class RegressionPredictive(Predictive[Values]):
     """A float64 mixture over a latent value, and the map from there to the target.
 
-    `epistemic_share` (`[N, ...]`) is the part of each opinion's own variance that is ignorance.
+    `epistemic_share` (`[N, ...]`) is the part of each opinion's own variance that is epistemic.
     Results have shape `[N]` for one target and `[N, D]` for several.
     """
 
@@ -50,8 +50,11 @@ class RegressionPredictive(Predictive[Values]):
 
         means, variances = self._by_rows(of_opinions, cost=16).movedim(0, 2)
         within = variances.mean(0)
-        latent = within * (0 if self.epistemic_share is None else self.epistemic_share)
-        return means, within - latent, (means - means.mean(0)).square().mean(0) + latent
+        epistemic = self._epistemic_part(within)
+        return means, within - epistemic, (means - means.mean(0)).square().mean(0) + epistemic
+
+    def _epistemic_part(self, within: Tensor) -> Tensor:
+        return within * (0 if self.epistemic_share is None else self.epistemic_share)
 
     @property
     def members(self) -> Values:
@@ -68,7 +71,7 @@ class RegressionPredictive(Predictive[Values]):
 
     @property
     def epistemic(self) -> Values:
-        """The variance of the opinions' means, plus their latent variance."""
+        """The variance of the opinions' means, plus the epistemic part of their own variance."""
         return self._export(self._moments[2])
 
     @property
@@ -83,7 +86,7 @@ class RegressionPredictive(Predictive[Values]):
     def epistemic_std(self) -> Values:
         return self.epistemic**0.5
 
-    def log_prob(self, y: Any) -> Values:
+    def log_prob(self, y: TensorLike) -> Values:
         """Log density; log probability at a whole number or a bound. Joint over a row's targets."""
         y = self.outcomes(y)
         low, high = self._map.preimage(y)
@@ -97,11 +100,11 @@ class RegressionPredictive(Predictive[Values]):
 
         return self._export(self._by_rows(of_rows))
 
-    def cdf(self, y: Any) -> Values:
+    def cdf(self, y: TensorLike) -> Values:
         """P(Y <= y), for one number or one for each row."""
         return self._export(self.latent_cdf(self._map.preimage(self.outcomes(y))[1]))
 
-    def quantile(self, q: Any) -> Values:
+    def quantile(self, q: TensorLike) -> Values:
         """The quantile at one level, or at Q levels along a new last axis."""
         levels = as_tensor(q, like=self.mixture.log_weights)
         for level in levels.flatten().tolist():
@@ -122,14 +125,14 @@ class RegressionPredictive(Predictive[Values]):
 
     def with_epistemic_variance(self, variance: Tensor) -> Self:
         """With this much more epistemic variance, `[N, ...]` on the latent scale."""
-        family, within = self.mixture.components, self.mixture.moments()[1].mean(0)
+        family = self.mixture.components
         assert isinstance(family, Symmetric)
         wider = replace(family, std=(family.variance + variance).sqrt())
-        latent = variance + within * (0 if self.epistemic_share is None else self.epistemic_share)
-        mixture = replace(self.mixture, components=wider)
-        return replace(self, mixture=mixture, epistemic_share=latent / (within + variance))
+        within = self.mixture.moments()[1].mean(0)
+        share = (variance + self._epistemic_part(within)) / (within + variance)
+        return replace(self, mixture=replace(self.mixture, components=wider), epistemic_share=share)
 
-    def outcomes(self, y: Any) -> Tensor:
+    def outcomes(self, y: TensorLike) -> Tensor:
         """`y` as a tensor with one value for each row and target."""
         values = as_tensor(y, like=self.mixture.log_weights)
         return values.expand(self.shape) if values.ndim == 0 else match_targets(values, self.shape)
@@ -139,28 +142,28 @@ class RegressionPredictive(Predictive[Values]):
 
     def latent_cdfs(self, z: Tensor) -> Tensor:
         """`latent_cdf` at Q values for each row, `[Q, N, ...]`, in one pass over the mixture."""
-
-        def of_rows(mixture: Mixture, rows: slice) -> Tensor:
-            return mixture.apply(lambda values: values[:, :, None]).cdf(z[:, rows]).movedim(0, 1)
-
-        return self._by_rows(of_rows, cost=len(z)).movedim(1, 0)
+        return self._at_each(lambda mixture, z: mixture.apply(lambda v: v[:, :, None]).cdf(z), z)
 
     def latent_quantiles(self, probits: Tensor) -> Tensor:
         """`[Q, N, ...]`, at the levels Phi(probits). Probits have that shape, or `[Q]`."""
-        probits = self._for_each_row(probits)
-        return self._by_rows(
-            lambda mixture, rows: mixture.at_probits(probits[:, rows]).movedim(0, 1),
-            cost=len(probits),
-        ).movedim(1, 0)
+        return self._at_each(Mixture.at_probits, self._for_each_row(probits))
+
+    def _at_each(self, compute: Callable[[Mixture, Tensor], Tensor], points: Tensor) -> Tensor:
+        """`compute` at Q points for each row, `[Q, N, ...]`."""
+
+        def of_rows(mixture: Mixture, rows: slice) -> Tensor:
+            return compute(mixture, points[:, rows]).movedim(0, 1)
+
+        return self._by_rows(of_rows, cost=len(points)).movedim(1, 0)
 
     def _for_each_row(self, probits: Tensor) -> Tensor:
         spread = probits.reshape(-1, *[1] * len(self.shape)) if probits.ndim == 1 else probits
         return spread.expand(-1, *self.shape)
 
-    def to_frame(self) -> Any:
-        """A pandas frame of each row's mean and standard deviations."""
-        arrays, names = self.as_arrays(), ("mean", "std", "aleatoric_std", "epistemic_std")
-        return frame_of({name: getattr(arrays, name) for name in names})
+    def _columns(self) -> dict[str, Floats]:
+        arrays = self.as_arrays()
+        names = ("mean", "std", "aleatoric_std", "epistemic_std")
+        return {name: getattr(arrays, name) for name in names}
 
     def _by_rows(self, compute: Callable[[Mixture, slice], Tensor], cost: int = 1) -> Tensor:
         opinions, components, _, *event = self.mixture.log_weights.shape

@@ -13,7 +13,7 @@ from dubio.storage import storable
 
 # An even grid integrates the kink at a bound better than Gauss-Hermite nodes do.
 _PROBITS = torch.linspace(-6, 6, 33, dtype=torch.float64)
-_WINDOW = 16
+_WINDOW = 16  # Whole numbers over which moments are summed exactly. Each costs a pass of the CDF.
 
 
 @storable("target_map")
@@ -41,15 +41,8 @@ class TargetMap:
     @classmethod
     def build(cls, **given: float) -> Self:
         """A map for one target: the identity, but for the fields given."""
-        identity = {
-            "shift": 0,
-            "scale": 1,
-            "centre": 0,
-            "width": 1,
-            "warp_start": 0,
-            "warp_stop": 0,
-        }
-        values = identity | {"lower": -math.inf, "upper": math.inf, "whole": 0} | given
+        linear = {"shift": 0, "scale": 1, "centre": 0, "width": 1, "warp_start": 0, "warp_stop": 0}
+        values = linear | {"lower": -math.inf, "upper": math.inf, "whole": 0} | given
         tensors = {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
         return cls(**tensors | {"whole": tensors["whole"].bool()})
 
@@ -125,7 +118,7 @@ class TargetMap:
             variance = family.variance * (self.width * self.scale).square()
         if not self._rounds:
             return mean, variance
-        # Rounding a wide distribution adds 1/12 to its variance. A narrow one is summed exactly.
+        # Rounding a wide distribution adds Sheppard's 1/12. A narrow one is summed exactly.
         first, last = self(family.at_probit(_leading(torch.tensor([-4.5, 4.5]), family.mean)))
         values = (first + _leading(torch.arange(_WINDOW), first)).clamp(max=self.upper)
         below = family.cdf(self.preimage(values[:-1])[1])
