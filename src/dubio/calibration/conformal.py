@@ -2,24 +2,29 @@
 
 A held-out row's score is the least confidence at which the model's interval or set would have
 covered it. A new row is as likely as any other to have the largest score, so the k-th smallest of n
-scores covers it with probability at least k / (n + 1).
+scores covers it with probability at least k / (n + 1) (Vovk et al. 2005).
 """
 
 import math
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
+from dubio._base.arrays import TensorLike
 from dubio._base.checks import check_choice, check_finite, check_level
 from dubio._base.chunks import needed_for_any
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.predictive.base import Values
 from dubio.predictive.families import normal_cdf
 from dubio.storage import storable
 
 Side = Literal["both", "lower", "upper"]
+# The group of each row, for coverage within every group.
+Groups = Iterable[Hashable] | None
 
 # Scores are probits of the predictive CDF. Past this one they grow linearly with the outcome, so
 # that a badly overconfident model still gets finite scores and its intervals can be repaired.
@@ -40,12 +45,16 @@ class Conformal:
     scores: Tensor
     weights: Tensor
     positions: Tensor | None = None
-    groups: list[Any] | None = None
+    groups: list[Hashable] | None = None
     max_probit: float = _MAX_PROBIT
 
     @classmethod
     def fit(
-        cls, predictive: Predictive, y: Any, weights: Tensor | None = None, by: Any = None
+        cls,
+        predictive: Predictive[Values],
+        y: TensorLike,
+        weights: Tensor | None = None,
+        by: Groups = None,
     ) -> Self:
         if len(predictive) == 0:
             raise ValueError("calibration needs at least one row; got none")
@@ -60,12 +69,11 @@ class Conformal:
             low, high = predictive.target_map.to(outcomes.device).preimage(outcomes)
             scores = torch.stack([-_probit(predictive, high), _probit(predictive, low)], -1)
         weights = torch.ones(len(scores)) if weights is None else weights
-        return cls(
-            scores.cpu(), weights.double().cpu(), positions, None if by is None else list(by)
-        )
+        groups = None if by is None else list(by)
+        return cls(scores.cpu(), weights.double().cpu(), positions, groups)
 
     def interval(
-        self, predictive: Predictive, level: float, side: Side = "both", by: Any = None
+        self, predictive: Predictive[Values], level: float, side: Side = "both", by: Groups = None
     ) -> Tensor:
         """`[N, ..., 2]`. A one-sided interval's other end is infinite, or the target's bound."""
         check_choice("side", side, ("both", "lower", "upper"))
@@ -74,23 +82,26 @@ class Conformal:
         needed = self._for_rows(by, level, side).to(predictive.mixture.log_weights) + _MARGIN
         needed = needed.expand(predictive.shape)
         endless = torch.full_like(needed, math.inf)
-        probits = torch.stack(
-            [-(endless if side == "upper" else needed), endless if side == "lower" else needed]
-        )
-        return _value_at(predictive, probits, self.max_probit).movedim(0, -1)
+        down = endless if side == "upper" else needed
+        up = endless if side == "lower" else needed
+        return _value_at(predictive, torch.stack([-down, up]), self.max_probit).movedim(0, -1)
 
     def label_set(
-        self, predictive: Predictive, level: float, per_class: bool = False, by: Any = None
+        self,
+        predictive: Predictive[Values],
+        level: float,
+        per_class: bool = False,
+        by: Groups = None,
     ) -> Tensor:
         """`[N, K]` booleans. The likeliest class is always in."""
         if not isinstance(predictive, ClassPredictive):
             raise TypeError("this model predicts numbers: use predict_interval, not predict_set")
         scores = _class_scores(predictive)
-        labels: Any = range(scores.shape[-1]) if per_class else [None]
+        labels = range(scores.shape[-1]) if per_class else [None]
         limits = torch.stack([self._for_rows(by, level, label) for label in labels], -1)
         return (scores <= limits.to(scores) + _MARGIN).movedim(-1, predictive.class_axis)
 
-    def _for_rows(self, by: Any, level: float, kind: str | int | None) -> Tensor:
+    def _for_rows(self, by: Groups, level: float, kind: str | int | None) -> Tensor:
         check_level(level)
         if by is None:
             return self._threshold(level, kind, None)
@@ -100,19 +111,17 @@ class Conformal:
         return torch.stack(thresholds) if thresholds else self._threshold(level, kind, None)
 
     @cached_property
-    def _thresholds(self) -> dict[Any, Tensor]:
+    def _thresholds(self) -> dict[Hashable, Tensor]:
         return {}
 
-    def _threshold(self, level: float, kind: str | int | None, group: Any) -> Tensor:
+    def _threshold(self, level: float, kind: str | int | None, group: Hashable) -> Tensor:
         """`kind` is a side, a class, or None for every class."""
         if (level, kind, group) not in self._thresholds:
             scores, weights = self.scores, self.weights
-            if isinstance(kind, str):
-                scores = (
-                    scores.amax(-1).clamp(min=0)
-                    if kind == "both"
-                    else scores[..., int(kind == "upper")]
-                )
+            if kind == "both":
+                scores = scores.amax(-1).clamp(min=0)
+            elif isinstance(kind, str):
+                scores = scores[..., ("lower", "upper").index(kind)]
             elif kind is not None:
                 weights = weights * (self.positions == kind)
             if group is not None:
@@ -131,30 +140,32 @@ def conformal_quantile(scores: Tensor, weights: Tensor, level: float) -> Tensor:
     return torch.cat([ordered, torch.full_like(ordered[:1], math.inf)]).gather(0, rank)[0]
 
 
-def _class_scores(predictive: ClassPredictive) -> Tensor:
-    """-log p, but zero for the likeliest class: it is in every set, so it is always covered."""
-    probs: Tensor = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
+def _class_scores(predictive: ClassPredictive[Values]) -> Tensor:
+    """-log p (Sadinle et al. 2019), but zero for the likeliest class, which is in every set."""
+    probs = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
     return (-probs.log()).scatter(-1, probs.argmax(-1, keepdim=True), 0.0)
 
 
-def _tail_slope(predictive: RegressionPredictive) -> Tensor:
+def _tail_slope(predictive: RegressionPredictive[Values]) -> Tensor:
     means, variances = predictive.mixture.moments()
     return (variances + (means - means.mean(0)).square()).mean(0).sqrt()
 
 
-def _probit(predictive: RegressionPredictive, z: Tensor) -> Tensor:
+def _probit(predictive: RegressionPredictive[Values], z: Tensor) -> Tensor:
     cdf = predictive.latent_cdf(z)
     probit: Tensor = torch.special.ndtri(cdf)
-    for reach in z.new_tensor([-_MAX_PROBIT, _MAX_PROBIT]):
-        beyond = (cdf - normal_cdf(reach)) * reach > 0
+    for limit in z.new_tensor([-_MAX_PROBIT, _MAX_PROBIT]):
+        beyond = (cdf - normal_cdf(limit)) * limit > 0
         rows = beyond[..., None].flatten(1).any(1)
         far = predictive[rows]
-        extended = reach + (z[rows] - far.latent_quantiles(reach[None])[0]) / _tail_slope(far)
+        extended = limit + (z[rows] - far.latent_quantiles(limit[None])[0]) / _tail_slope(far)
         probit[rows] = extended.where(beyond[rows], probit[rows])
     return probit
 
 
-def _value_at(predictive: RegressionPredictive, probits: Tensor, max_probit: float) -> Tensor:
+def _value_at(
+    predictive: RegressionPredictive[Values], probits: Tensor, max_probit: float
+) -> Tensor:
     """The inverse of `_probit`, in the target's units, for probits `[Q, N, ...]`."""
     inner = probits.clamp(-max_probit, max_probit)
     z = predictive.latent_quantiles(inner)
