@@ -7,11 +7,11 @@ from the data, with one length scale for each input.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_matrix
 from dubio._base.linalg import gaussian_draws
 from dubio._base.randomness import private_randomness
@@ -32,7 +32,7 @@ class Kernel(nn.Module, ABC):
     def adapt(self, spread: Tensor, variance: float) -> None:
         """Start whatever was left as None: length scales at `spread`, and the variance."""
 
-    def sample(self, x: Any, n: int, *, seed: int | None = None) -> Tensor:
+    def sample(self, x: TensorLike, n: int, *, seed: int | None = None) -> Tensor:
         """`n` whole functions from the prior, `[n, N]`."""
         rows = as_matrix(x).double()
         with torch.no_grad(), private_randomness(seed, rows.device):
@@ -81,7 +81,8 @@ class _Scaled(Kernel):
         super().__init__()
         self.log_lengthscale = _log_parameter("lengthscale", lengthscale)
         self.log_variance = _log_parameter("variance", variance)
-        self._open = lengthscale is None, variance is None
+        self._adapts_lengthscale = lengthscale is None
+        self._adapts_variance = variance is None
 
     @property
     def lengthscale(self) -> Tensor:
@@ -92,9 +93,9 @@ class _Scaled(Kernel):
         return self.log_variance.exp()
 
     def adapt(self, spread: Tensor, variance: float) -> None:
-        if self._open[0]:
+        if self._adapts_lengthscale:
             self.log_lengthscale.data = spread.log().to(self.log_lengthscale)
-        if self._open[1]:
+        if self._adapts_variance:
             self.log_variance.data.fill_(math.log(variance))
 
     def _divided(self, x: Tensor) -> Tensor:
@@ -106,10 +107,10 @@ class _Scaled(Kernel):
         return x / self.lengthscale.to(x)
 
     def extra_repr(self) -> str:
-        shown = (
-            f"{name[4:]}={', '.join(f'{v:.3g}' for v in value.exp().flatten().tolist())}"
-            for name, value in self.named_parameters()
-        )
+        shown = []
+        for name, logs in self.named_parameters():
+            values = ", ".join(f"{value:.3g}" for value in logs.exp().flatten().tolist())
+            shown.append(f"{name.removeprefix('log_')}={values}")
         return "; ".join(shown)
 
 
@@ -179,7 +180,8 @@ class Periodic(_Scaled):
         self.log_period = _log_parameter("period", period)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        centre, rate = b.detach().mean(-2, keepdim=True), math.tau / self.log_period.exp().to(a)
+        centre = b.detach().mean(-2, keepdim=True)
+        rate = math.tau / self.log_period.exp().to(a)
 
         def on_circles(x: Tensor) -> Tensor:
             angles = (x - centre) * rate

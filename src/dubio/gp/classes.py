@@ -8,15 +8,19 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
+import scipy
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from dubio._base.linalg import cholesky, eye_like, log_diagonal, solve_lower
+from dubio._base.linalg import cholesky, eye_like, log_diagonal, solve_lower, solve_transposed
 from dubio.gp.posterior import site_factor
 
 _MAX_SWEEPS = 100
-_DAMPING = 0.75
+_DAMPING = 0.75  # The share of each EP update that is taken. More is quicker, but can oscillate.
+# Changes of the posterior at which iteration stops. Less costs more factorisations.
+_NEWTON_TOLERANCE = 1e-7
+_EP_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,17 +50,18 @@ def laplace(covariance: Tensor, signs: Tensor, link: str, last: Sites | None = N
     for _ in range(_MAX_SWEEPS):
         f = weights @ covariance
         slope, precisions, third = _derivatives(f, signs, link)
-        factor, roots = site_factor(covariance, precisions), precisions.sqrt()
-        target = precisions * f + slope
-        step = target - roots * _solve(factor, roots * (target @ covariance)) - weights
-        if (step @ covariance).abs().max() < 1e-7:
+        factor = site_factor(covariance, precisions)
+        step = _weights(covariance, factor, precisions, precisions * f + slope) - weights
+        if (step @ covariance).abs().max() < _NEWTON_TOLERANCE:
             break
         before = objective(weights)
         for _ in range(30):
-            if not (worse := objective(weights + step) < before - 1e-9).any():
+            worse = objective(weights + step) < before - 1e-9
+            if not worse.any():
                 break
-            step = step / (1 + worse[:, None])
+            step = torch.where(worse[:, None], step / 2, step)
         weights = weights + step
+    roots = precisions.sqrt()
     inverse = torch.cholesky_inverse(factor)
     variances = _variances(covariance, roots, inverse)
     inverse = inverse.mul_(roots[..., None]).mul_(roots[:, None])
@@ -70,24 +75,28 @@ def laplace(covariance: Tensor, signs: Tensor, link: str, last: Sites | None = N
 
 def propagate(covariance: Tensor, signs: Tensor, link: str, last: Sites | None = None) -> Sites:
     """Expectation propagation (Minka 2001), updating all sites at once with damping."""
-    precisions, shifts = torch.full_like(signs, 0.1), signs * 0.2
+    precisions = torch.full_like(signs, 0.1)
+    shifts = signs * 0.2
     if last is not None and last.weights.shape == signs.shape:
         precisions = last.precisions
         shifts = last.weights + last.precisions * (last.weights @ covariance)
     for sweep in range(_MAX_SWEEPS):
-        factor, roots = site_factor(covariance, precisions), precisions.sqrt()
+        factor = site_factor(covariance, precisions)
+        roots = precisions.sqrt()
         inverse = torch.cholesky_inverse(factor)
-        weights = shifts - roots * _solve(factor, roots * (shifts @ covariance))
+        weights = _weights(covariance, factor, precisions, shifts)
         means, variances = weights @ covariance, _variances(covariance, roots, inverse)
         cavity_variances = variances / inverse.diagonal(0, 1, 2)
         cavity_means = means - cavity_variances * weights
-        log_mass, slope, bend = _tilted(cavity_means, cavity_variances, signs, link)
-        kept = (1 - bend * cavity_variances).clamp(min=1e-12)
-        wanted = (bend / kept).clamp(min=1e-12), (slope + bend * cavity_means) / kept
-        change = ((wanted[0] - precisions) * variances, (wanted[1] - shifts) * variances.sqrt())
-        if max(part.abs().max() for part in change) < 1e-4 or sweep == _MAX_SWEEPS - 1:
+        log_mass, slope, curvature = _tilted(cavity_means, cavity_variances, signs, link)
+        kept = (1 - curvature * cavity_variances).clamp(min=1e-12)
+        new_precisions = (curvature / kept).clamp(min=1e-12)
+        new_shifts = (slope + curvature * cavity_means) / kept
+        change = (new_precisions - precisions) * variances, (new_shifts - shifts) * variances.sqrt()
+        if max(part.abs().max() for part in change) < _EP_TOLERANCE or sweep == _MAX_SWEEPS - 1:
             break
-        precisions, shifts = precisions.lerp(wanted[0], _DAMPING), shifts.lerp(wanted[1], _DAMPING)
+        precisions = precisions.lerp(new_precisions, _DAMPING)
+        shifts = shifts.lerp(new_shifts, _DAMPING)
     sites = log_mass + (cavity_variances / variances).log() / 2 - cavity_means * weights / 2
     value = sites.sum() - log_diagonal(factor)
     inverse = inverse.mul_(roots[..., None]).mul_(roots[:, None])
@@ -102,10 +111,8 @@ def slice_sample(
     The ellipses come from the Gaussian approximation and not from the prior, so steps are long.
     The target is still the exact posterior.
     """
-    roots = sites.precisions.sqrt()
-    explained = solve_lower(
-        site_factor(covariance, sites.precisions), roots[..., None] * covariance
-    )
+    scaled = sites.precisions.sqrt()[..., None] * covariance
+    explained = solve_lower(site_factor(covariance, sites.precisions), scaled)
     factor = cholesky(covariance - explained.mT @ explained)
     mean = sites.weights @ covariance
 
@@ -119,22 +126,27 @@ def slice_sample(
 
     offset = draw()
     for _ in range(sweeps):
-        start, other, level = offset, draw(), excess(offset)
+        start, other = offset, draw()
+        level = excess(offset)
         level = level + torch.rand_like(level).log()
         angle = high = torch.rand_like(level) * math.tau
-        low, searching = high - math.tau, torch.ones_like(level, dtype=torch.bool)
+        low = high - math.tau
+        searching = torch.ones_like(level, dtype=torch.bool)
         while searching.any():
             proposal = start * angle.cos() + other * angle.sin()
             accepted = searching & (excess(proposal) >= level)
-            offset, searching = proposal.where(accepted, offset), searching & ~accepted
+            offset = proposal.where(accepted, offset)
+            searching &= ~accepted
             low, high = angle.where(angle < 0, low), angle.where(angle >= 0, high)
             angle = low.lerp(high, torch.rand_like(low))
     return mean + offset
 
 
-def _solve(factor: Tensor, right: Tensor) -> Tensor:
-    half = solve_lower(factor, right[..., None])
-    return torch.linalg.solve_triangular(factor.mT, half, upper=True)[..., 0]
+def _weights(covariance: Tensor, factor: Tensor, precisions: Tensor, shifts: Tensor) -> Tensor:
+    """K^-1 times the posterior mean, where `shifts` are the sites' precisions times their means."""
+    roots = precisions.sqrt()
+    half = solve_lower(factor, (roots * (shifts @ covariance))[..., None])
+    return shifts - roots * solve_transposed(factor, half)[..., 0]
 
 
 def _variances(covariance: Tensor, roots: Tensor, inverse: Tensor) -> Tensor:
@@ -147,23 +159,21 @@ def _derivatives(f: Tensor, signs: Tensor, link: str) -> tuple[Tensor, Tensor, T
     z = signs * f
     if link == "logit":
         slope = torch.sigmoid(-z)
-        bend = slope * torch.sigmoid(z)
-        third = bend * (1 - 2 * slope)
+        curvature = slope * torch.sigmoid(z)
+        third = curvature * (1 - 2 * slope)
     else:
         slope = _hazard(z)
-        bend = slope * (slope + z)
-        third = bend * (2 * slope + z) - slope
-    return signs * slope, bend.clamp(min=1e-12), signs * third
+        curvature = slope * (slope + z)
+        third = curvature * (2 * slope + z) - slope
+    return signs * slope, curvature.clamp(min=1e-12), signs * third
 
 
 def _hazard(z: Tensor) -> Tensor:
     return (z.square() / -2 - math.log(math.tau) / 2 - torch.special.log_ndtr(z)).exp()
 
 
-def _tilted(
-    mean: Tensor, variance: Tensor, signs: Tensor, link: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The log of the likelihood's mean under a Gaussian, its slope, and minus its bend."""
+def _tilted(mean: Tensor, variance: Tensor, signs: Tensor, link: str) -> tuple[Tensor, ...]:
+    """The log of the likelihood's mean under a Gaussian, its slope, and its curvature."""
     scales, log_shares = (part.to(mean)[:, None, None] for part in _as_probits(link))
     spread = (scales.square() + variance).sqrt()
     z = signs * mean / spread
@@ -178,12 +188,11 @@ def _as_probits(link: str) -> tuple[Tensor, Tensor]:
     """The link as a mixture of Phi(z / scale), for which the integrals are closed."""
     if link == "probit":
         return torch.ones(1), torch.zeros(1)
-    from scipy.optimize import nnls
-
     scales = torch.linspace(0.6, 6, 19, dtype=torch.float64)
     z = torch.linspace(-20, 0, 200, dtype=torch.float64)[:, None]
     basis = torch.special.log_ndtr(z / scales).exp() / z.sigmoid().sqrt()
-    shares = torch.tensor(nnls(basis.numpy(), z[:, 0].sigmoid().sqrt().numpy(), maxiter=9999)[0])
+    target = z[:, 0].sigmoid().sqrt()
+    shares = torch.tensor(scipy.optimize.nnls(basis.numpy(), target.numpy(), maxiter=9999)[0])
     return scales[shares > 0], (shares[shares > 0] / shares.sum()).log()
 
 

@@ -5,23 +5,23 @@ import math
 import torch
 from torch import Tensor
 
-from dubio._base.linalg import cholesky, log_diagonal
+from dubio._base.linalg import cholesky, log_diagonal, solve_lower, solve_transposed
 from dubio.gp.posterior import Posterior
 from dubio.gp.prior import Prior
 
 
-def condition(prior: Prior, x: Tensor, y: Tensor, noise_shape: Tensor) -> tuple[Posterior, float]:
-    """The posterior and the log evidence. Each row's noise variance is multiplied by its shape."""
+def condition(prior: Prior, x: Tensor, y: Tensor, noise_factors: Tensor) -> tuple[Posterior, float]:
+    """The posterior and the log evidence. Each row's noise variance is multiplied by its factor."""
     with torch.no_grad():
-        noise = prior.noise_variance * noise_shape
+        noise = prior.noise_variance * noise_factors
         _, weights, value = _solve(prior.covariance(x), noise, y - prior.mean(x))
-    posterior = Posterior(prior, x, weights[None, None], 1 / noise[None])
-    return posterior, value
+    return Posterior(prior, x, weights[None, None], 1 / noise[None]), value
 
 
-def evidence(prior: Prior, x: Tensor, y: Tensor, noise_shape: Tensor) -> float:
+def evidence(prior: Prior, x: Tensor, y: Tensor, noise_factors: Tensor) -> float:
     """The log evidence. Its gradient in K is (a a^T - K^-1) / 2, so no factorisation is traced."""
-    noise, residuals = prior.noise_variance * noise_shape, y - prior.mean(x)
+    noise = prior.noise_variance * noise_factors
+    residuals = y - prior.mean(x)
     with torch.no_grad():
         factor, weights, value = _solve(prior.covariance(x), noise, residuals)
         gradient = torch.cholesky_inverse(factor).mT.addr_(weights, weights, beta=-0.5, alpha=0.5)
@@ -33,14 +33,14 @@ def evidence(prior: Prior, x: Tensor, y: Tensor, noise_shape: Tensor) -> float:
 
 
 def held_out(posterior: Posterior, y: Tensor, parts: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's latent mean and variance given every part but its own, without refitting."""
-    noise, weights = 1 / posterior.precisions[0], posterior.weights[0, 0]
+    """Each row's posterior mean and variance given every part but its own, without refitting."""
+    noise = 1 / posterior.precisions[0]
     inverse = torch.cholesky_inverse(posterior.factor()[0] * noise.sqrt()[:, None])
     mean, variance = torch.empty_like(y), torch.empty_like(y)
     for part in parts.unique():
         rows = (parts == part).nonzero()[:, 0]
         covariance = torch.cholesky_inverse(cholesky(inverse[rows[:, None], rows]))
-        mean[rows] = y[rows] - covariance @ weights[rows]
+        mean[rows] = y[rows] - covariance @ posterior.weights[0, 0, rows]
         variance[rows] = covariance.diagonal() - noise[rows]
     return mean, variance.clamp(min=0)
 
@@ -48,7 +48,6 @@ def held_out(posterior: Posterior, y: Tensor, parts: Tensor) -> tuple[Tensor, Te
 def _solve(covariance: Tensor, noise: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor, float]:
     covariance.diagonal().add_(noise)
     factor = cholesky(covariance.mT)  # LAPACK's column order, which saves a transposing copy
-    half = torch.linalg.solve_triangular(factor, residuals[:, None], upper=False)
-    weights = torch.linalg.solve_triangular(factor.mT, half, upper=True)[:, 0]
+    half = solve_lower(factor, residuals[:, None])
     value = -half.square().sum() / 2 - log_diagonal(factor) - len(noise) * math.log(math.tau) / 2
-    return factor, weights, float(value)
+    return factor, solve_transposed(factor, half)[:, 0], float(value)

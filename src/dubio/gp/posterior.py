@@ -8,7 +8,8 @@ from dubio._base.linalg import cholesky, eye_like, gaussian_draws, solve_lower
 from dubio.gp.prior import Prior
 from dubio.predictive.latent import Latent
 
-MAX_EXACT_ROWS = 10_000
+MAX_EXACT_ROWS = 10_000  # Memory grows with the square of the rows, and time with the cube.
+_CHUNK = 512  # Rows predicted at once. More hide Python's overhead, and take more memory.
 
 
 class Posterior(nn.Module):
@@ -39,9 +40,8 @@ class Posterior(nn.Module):
         self.register_buffer("points", points.contiguous())
         self.register_buffer("weights", weights.contiguous())
         for name, values in {"precisions": precisions, "root": root}.items():
-            self.register_buffer(
-                name, points.new_empty(0) if values is None else values.contiguous()
-            )
+            kept = points.new_empty(0) if values is None else values.contiguous()
+            self.register_buffer(name, kept)
         self._factor: Tensor | None = None
 
     def forward(self, x: Tensor) -> Latent:
@@ -62,7 +62,7 @@ class Posterior(nn.Module):
 
     def at(self, x: Tensor) -> Latent:
         """The same, a few rows at a time, and so without joint draws."""
-        return Latent.cat([self(rows) for rows in x.split(512)])
+        return Latent.cat([self(rows) for rows in x.split(_CHUNK)])
 
     def _explained(self, cross: Tensor) -> Tensor:
         if self.root.numel():
@@ -79,9 +79,8 @@ class Posterior(nn.Module):
 def site_factor(covariance: Tensor, precisions: Tensor) -> Tensor:
     """The factor of I + W^1/2 K W^1/2, whose eigenvalues are all at least one."""
     roots = precisions.sqrt()
-    return cholesky(
-        (roots[..., None] * covariance).mul_(roots[..., None, :]).add_(eye_like(covariance))
-    )
+    scaled = (roots[..., None] * covariance).mul_(roots[..., None, :])
+    return cholesky(scaled.add_(eye_like(covariance)))
 
 
 def check_exact_size(n_rows: int, n_functions: int = 1) -> None:

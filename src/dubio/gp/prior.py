@@ -2,7 +2,6 @@
 
 import copy
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,8 @@ from torch import Tensor, nn
 from dubio._base.checks import check_choice
 from dubio.kernels import Kernel, Matern
 
-_CELLS_PER_BLOCK = 1 << 17
+Mean = str | nn.Module
+_CELLS_PER_BLOCK = 1 << 17  # More hide Python's overhead, and fewer stay in cache.
 
 
 class Trend(nn.Module):
@@ -27,9 +27,8 @@ class Trend(nn.Module):
         std = x.std(0, correction=0)
         self.register_buffer("centre", x.mean(0))
         self.register_buffer("spread", std.where(std > 0, 1.0))
-        self.register_buffer(
-            "level", torch.stack([y.mean(), y.std(correction=0)]) * (kind != "zero")
-        )
+        level = torch.stack([y.mean(), y.std(correction=0)])
+        self.register_buffer("level", torch.zeros_like(level) if kind == "zero" else level)
         self.offset = nn.Parameter(x.new_zeros(()), requires_grad=kind != "zero")
         self.slopes = nn.Parameter(x.new_zeros(x.shape[1]), requires_grad=kind == "linear")
 
@@ -47,7 +46,12 @@ class Prior(nn.Module):
     saved_settings = ("min_noise_share",)
 
     def __init__(
-        self, x: Tensor, y: Tensor, kernel: Kernel | None, mean: Any, noise: float | None = None
+        self,
+        x: Tensor,
+        y: Tensor,
+        kernel: Kernel | None,
+        mean: Mean,
+        noise: float | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(kernel, Kernel | None):

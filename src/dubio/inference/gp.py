@@ -1,12 +1,13 @@
 """Gaussian processes as models."""
 
 import math
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from dubio import likelihoods
+from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_matrix, as_tensor, check_choice, check_finite, match_targets
 from dubio._base.randomness import private_randomness
 from dubio.gp import classes, exact, sparse
@@ -21,9 +22,14 @@ from dubio.predictive.classification import check_positions
 from dubio.predictive.latent import Latent
 from dubio.storage import storable
 
-_NOISE_ROUNDS = 3
-_CLASS_VARIANCE = 4.0
-_CHAINS, _SWEEPS = 512, 60
+_NOISE_ROUNDS = 3  # Each refits both GPs, and gains less than the last.
+_NOISE_POINTS = 32  # More inducing points follow finer changes of the noise, and more of its luck.
+_CLASS_VARIANCE = 4.0  # The kernel's start. More allows sharper probabilities.
+# More chains lessen the sampling error, and more sweeps the bias from their start. Both cost time.
+_CHAINS = 512
+_SWEEPS = 60
+# MCMC starts from EP's approximation.
+_APPROXIMATIONS = {"laplace": classes.laplace, "ep": classes.propagate, "mcmc": classes.propagate}
 
 
 @storable("wrapper.gp")
@@ -39,7 +45,8 @@ class GaussianProcess(Wrapper):
         self, posterior: Posterior, log_evidence: float, log_noise: Posterior | None = None
     ) -> None:
         super().__init__()
-        self.posterior, self.log_noise = posterior, log_noise
+        self.posterior = posterior
+        self.log_noise = log_noise
         self.register_buffer("log_evidence", torch.tensor(log_evidence, dtype=torch.float64))
         self.requires_grad_(False)
 
@@ -48,19 +55,18 @@ class GaussianProcess(Wrapper):
         return self.posterior.prior.kernel
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         return {"varying_noise": self.log_noise is not None}
 
     @classmethod
-    def around(cls, network: Any, varying_noise: bool = False) -> "GaussianProcess":
+    def around(cls, network: object, varying_noise: bool = False) -> Self:
         """`network` is the kernel, or the kernel and the mean network, if they were given."""
         kernel, mean = network if isinstance(network, tuple) else (network, None)
         blank = torch.zeros(1, 1, dtype=torch.float64)
 
         def empty(kernel: Kernel | None) -> Posterior:
-            return Posterior(
-                Prior(blank, blank[0], kernel, "zero"), *(blank.clone() for _ in range(3))
-            )
+            prior = Prior(blank, blank[0], kernel, "zero")
+            return Posterior(prior, blank.clone(), blank.clone(), blank.clone())
 
         built = cls(empty(kernel), 0.0, empty(RBF()) if varying_noise else None)
         if mean is not None:
@@ -72,7 +78,8 @@ class GaussianProcess(Wrapper):
         if self.log_noise is None:
             return latent
         variance = self.posterior.prior.noise_variance * self.log_noise(x).mean.exp()
-        raw, draw = raw_scale(variance.sqrt(), self.min_std), latent.jointly
+        raw = raw_scale(variance.sqrt(), self.min_std)
+        draw = latent.jointly
         assert draw is not None
         return Latent(
             torch.cat([latent.mean, raw], -1),
@@ -82,8 +89,8 @@ class GaussianProcess(Wrapper):
 
 
 def gaussian_process(
-    x: Any,
-    y: Any,
+    x: TensorLike,
+    y: TensorLike,
     kernel: Kernel | None = None,
     *,
     mean: str | nn.Module = "constant",
@@ -112,60 +119,54 @@ def gaussian_process(
         check_exact_size(len(x))
     with private_randomness(seed, x.device), torch.no_grad():
         prior = Prior(x, y, kernel, mean, None if isinstance(noise, str) else noise)
-        shape, log_noise = torch.ones_like(y), None
-        posterior, value = regress(prior, x, y, shape, inducing, optimize)
+        ones = torch.ones_like(y)
+        posterior, value = regress(prior, x, y, ones, inducing, optimize)
+        log_noise = None
         for _ in range(_NOISE_ROUNDS if noise == "predicted" else 0):
             # A second GP smooths the expected squared errors (Kersting et al. 2007).
             latent = posterior.at(x)
             logs = ((y - latent.mean.flatten()).square() + latent.variance.flatten()).log()
             logs = logs - prior.noise_variance.log()
             smooth = Prior(x, logs, RBF(), "constant")
-            log_noise = regress(smooth, x, logs, torch.ones_like(y), min(inducing or 32, 32))[0]
-            shape = log_noise(x).mean.flatten().exp()
-            posterior, value = regress(prior, x, y, shape, inducing, optimize)
-    scale: Any = (
-        "predicted" if noise == "predicted" else float(prior.noise_variance.detach().sqrt())
-    )
-    return Model(GaussianProcess(posterior, value, log_noise), likelihoods.Normal(scale))
+            n_points = min(inducing or _NOISE_POINTS, _NOISE_POINTS)
+            log_noise = regress(smooth, x, logs, ones, n_points)[0]
+            noise_factors = log_noise(x).mean.flatten().exp()
+            posterior, value = regress(prior, x, y, noise_factors, inducing, optimize)
+        std = float(prior.noise_variance.sqrt())
+    likelihood = likelihoods.Normal(std if log_noise is None else "predicted")
+    return Model(GaussianProcess(posterior, value, log_noise), likelihood)
 
 
 def regress(
     prior: Prior,
     x: Tensor,
     y: Tensor,
-    shape: Tensor,
+    noise_factors: Tensor,
     inducing: int | None,
     optimize: bool = True,
     prior_precision: float = 0.0,
     deadline: float = math.inf,
 ) -> tuple[Posterior, float]:
-    """The posterior and the log evidence, or its bound. `shape` multiplies each row's noise."""
+    """The posterior and the log evidence, or its bound. `noise_factors` scale each row's noise."""
+
+    def evidence(rows: Tensor) -> float:
+        return exact.evidence(prior, x[rows], y[rows], noise_factors[rows])
+
     if not optimize:
         prior.kernel.adapt(spread_of(x), float(prior.scale))
     elif inducing is None:
-
-        def evidence(rows: Tensor) -> float:
-            return exact.evidence(prior, x[rows], y[rows], shape[rows])
-
-        options: Any = {
-            "tolerance": 0.01 + prior_precision,
-            "prior_precision": prior_precision,
-            "deadline": deadline,
-        }
-        search(prior, prior.kernel, evidence, x, float(prior.scale), **options)
+        search(prior, evidence, x, float(prior.scale), prior_precision, deadline)
     else:
-        sparse.fit_prior(
-            prior, x, y, shape, inducing, prior_precision=prior_precision, deadline=deadline
-        )
+        sparse.fit_prior(prior, x, y, noise_factors, inducing, prior_precision, deadline)
     if inducing is None:
-        return exact.condition(prior, x, y, shape)
+        return exact.condition(prior, x, y, noise_factors)
     points = sparse.inducing_points(x, inducing, getattr(prior.kernel, "lengthscale", None))
-    return sparse.condition(prior, points, x, y, shape)
+    return sparse.condition(prior, points, x, y, noise_factors)
 
 
 def gaussian_process_classifier(
-    x: Any,
-    y: Any,
+    x: TensorLike,
+    y: TensorLike,
     kernel: Kernel | None = None,
     *,
     inference: str = "ep",
@@ -179,8 +180,9 @@ def gaussian_process_classifier(
         inference: "laplace", "ep" or "mcmc". MCMC takes its hyperparameters from EP.
         link: "probit" or "logit".
     """
-    check_choice("inference", inference, ("laplace", "ep", "mcmc"))
-    likelihood, (x, y) = likelihoods.OneAgainstRest(link), _rows(x, y)
+    check_choice("inference", inference, _APPROXIMATIONS)
+    likelihood = likelihoods.OneAgainstRest(link)
+    x, y = _rows(x, y)
     check_positions(y, len(y) + 1)
     signs = signs_of(y.long(), max(int(y.max()) + 1, 2))
     check_exact_size(len(x), len(signs))
@@ -205,22 +207,16 @@ def class_prior(
     deadline: float = math.inf,
 ) -> Prior:
     prior = Prior(x, signs[0], kernel, "zero", noise=1.0)
-    approximate = classes.laplace if inference == "laplace" else classes.propagate
     last = None
 
     def evidence(rows: Tensor) -> float:
         nonlocal last
-        last = approximate(prior.covariance(x[rows]), signs[:, rows], link, last)
+        last = _APPROXIMATIONS[inference](prior.covariance(x[rows]), signs[:, rows], link, last)
         prior.backward(x[rows], last.gradient)
         return last.log_evidence
 
     if optimize:
-        options: Any = {
-            "tolerance": 0.01 + prior_precision,
-            "prior_precision": prior_precision,
-            "deadline": deadline,
-        }
-        search(prior, prior.kernel, evidence, x, _CLASS_VARIANCE, fine=False, **options)
+        search(prior, evidence, x, _CLASS_VARIANCE, prior_precision, deadline, fine=False)
     else:
         prior.kernel.adapt(spread_of(x), _CLASS_VARIANCE)
     return prior
@@ -230,9 +226,7 @@ def classify(
     prior: Prior, x: Tensor, signs: Tensor, link: str, inference: str
 ) -> tuple[Posterior, float]:
     covariance = prior.covariance(x)
-    sites = (classes.laplace if inference == "laplace" else classes.propagate)(
-        covariance, signs, link
-    )
+    sites = _APPROXIMATIONS[inference](covariance, signs, link)
     weights, precisions = sites.weights[None], sites.precisions
     if inference == "mcmc":
         draws = classes.slice_sample(covariance, signs, link, sites, _CHAINS, _SWEEPS)
@@ -240,7 +234,7 @@ def classify(
     return Posterior(prior, x, weights, precisions), sites.log_evidence
 
 
-def _rows(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+def _rows(x: TensorLike, y: TensorLike) -> tuple[Tensor, Tensor]:
     x = as_matrix(x).detach().double().clone()
     y = as_tensor(y, like=x).detach()
     if y.shape[1:].numel() > 1:
