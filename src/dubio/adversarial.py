@@ -1,11 +1,9 @@
 """Small changes to inputs that fool your own model, to see which scores notice."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from dubio._base import batches
+from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor
 from dubio._base.randomness import private_randomness
 from dubio.likelihoods import Categorical
@@ -18,7 +16,9 @@ __all__ = ["fgsm", "pgd"]
 Limits = tuple[float, float] | None
 
 
-def fgsm(model: nn.Module, x: Tensor, y: Any, epsilon: float, *, limits: Limits = None) -> Tensor:
+def fgsm(
+    model: nn.Module, x: Tensor, y: TensorLike, epsilon: float, *, limits: Limits = None
+) -> Tensor:
     """One step of size `epsilon` along the sign of the loss's gradient (Goodfellow et al. 2015).
 
     `model` is a `Model` or a network that gives logits. `limits` keeps values in a range.
@@ -29,7 +29,7 @@ def fgsm(model: nn.Module, x: Tensor, y: Any, epsilon: float, *, limits: Limits 
 def pgd(
     model: nn.Module,
     x: Tensor,
-    y: Any,
+    y: TensorLike,
     epsilon: float,
     *,
     steps: int = 10,
@@ -41,10 +41,12 @@ def pgd(
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise TypeError("adversarial inputs need x as one tensor of real numbers")
     model = model if isinstance(model, Model) else Model(model, Categorical())
-    size, results = 2.5 * epsilon / steps if step_size is None else step_size, []
+    # The default lets the steps cross the whole box, with some to spare.
+    size = 2.5 * epsilon / steps if step_size is None else step_size
+    results = []
     with in_mode(model, training=False), private_randomness(0, model.anchor().device):
         for rows, labels in zip(x.split(batch_size), as_tensor(y).split(batch_size), strict=True):
-            start = moved = batches.moved(rows.detach(), model.anchor())
+            start = moved = rows.detach().to(model.anchor())
             for _ in range(steps):
                 with torch.enable_grad():
                     free = moved.detach().requires_grad_()

@@ -1,34 +1,35 @@
-"""What to do about a doubtful row: accept it, hand it to a person, or have it labelled."""
+"""What to do about an uncertain row: accept it, hand it to a person, or have it labelled."""
 
 import math
-from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from numpy.typing import NDArray
 
-from dubio._base.checks import as_matrix, as_tensor, check_finite, check_level
+from dubio._base.arrays import Floats, Positions, TensorLike
+from dubio._base.checks import as_array, as_matrix, as_tensor, check_finite, check_level
 
 __all__ = ["abstention_threshold", "label_next", "risk_coverage"]
 
-Floats = NDArray[np.float64]
-
-_CANDIDATES = 100
+_CANDIDATES = 100  # More give a finer threshold, and more chances for a run of tests to fail.
 # Each candidate that starts a run of tests, and its share of 1 - confidence. A large share passes
 # more easily. Early starts find a small safe region, and late ones recover from a failed test.
 _STARTS = {0: 0.2, 1: 0.6, 20: 0.1, 50: 0.1}
 # Errors that the main run's first test can bear. More survive bad luck, but need more safe rows.
 _BEARABLE_ERRORS = 3
+_SPACING_ROWS = 2000  # Rows that measure how far apart picks would be. More cost memory.
 
 
-def risk_coverage(doubt: Any, losses: Any) -> tuple[Floats, Floats]:
+def risk_coverage(doubt: TensorLike, losses: TensorLike) -> tuple[Floats, Floats]:
     """The share of rows accepted, least doubtful first, and the mean loss among them."""
     doubt, losses = _by_doubt(doubt, losses)
     accepted = np.flatnonzero(np.diff(doubt, append=np.inf)) + 1
     return accepted / len(doubt), losses.cumsum()[accepted - 1] / accepted
 
 
-def abstention_threshold(doubt: Any, wrong: Any, risk: float, *, confidence: float = 0.95) -> float:
+def abstention_threshold(
+    doubt: TensorLike, wrong: TensorLike, risk: float, *, confidence: float = 0.95
+) -> float:
     """Accept a new row if its doubt is at most this, and the error rate is at most `risk`.
 
     That holds with probability `confidence`, if these rows are drawn like the new ones and were
@@ -37,8 +38,6 @@ def abstention_threshold(doubt: Any, wrong: Any, risk: float, *, confidence: flo
     Thresholds are tested in order by exact binomial tests (Angelopoulos et al. 2021). A test that
     passes hands its allowance on, and a few thresholds get a fresh share of it.
     """
-    from scipy.stats import binom, nbinom
-
     doubt, wrong = _by_doubt(doubt, wrong)
     if not np.isin(wrong, (0, 1)).all():
         raise ValueError("wrong must hold True or False for each row")
@@ -47,13 +46,13 @@ def abstention_threshold(doubt: Any, wrong: Any, risk: float, *, confidence: flo
 
     def fewest_rows(errors: int, share: float) -> float:
         """The fewest that pass a test at this share of alpha, with so many errors among them."""
-        return min(nbinom.isf(share * alpha, errors + 1, risk) + errors + 1, len(doubt))
+        return min(scipy.stats.nbinom.isf(share * alpha, errors + 1, risk) + errors + 1, len(doubt))
 
     main_run = np.linspace(fewest_rows(_BEARABLE_ERRORS, _STARTS[1]), len(doubt), _CANDIDATES)
     ranks = np.append(fewest_rows(0, _STARTS[0]), main_run).astype(int)
     limits = np.append(np.nextafter(doubt, -np.inf), np.inf)[ranks]
     accepted = np.searchsorted(doubt, limits, side="right")
-    p_values = binom.cdf(np.append(0, wrong.cumsum())[accepted], accepted, risk)
+    p_values = scipy.stats.binom.cdf(np.append(0, wrong.cumsum())[accepted], accepted, risk)
     threshold = -math.inf
     allowance = 0.0
     for position, (limit, p_value) in enumerate(zip(limits, p_values, strict=True)):
@@ -65,37 +64,34 @@ def abstention_threshold(doubt: Any, wrong: Any, risk: float, *, confidence: flo
     return float(threshold)
 
 
-def label_next(epistemic: Any, features: Any, n: int) -> NDArray[np.intp]:
+def label_next(epistemic: TensorLike, features: TensorLike, n: int) -> Positions:
     """The positions of `n` rows to label, best first.
 
     Each pick is the row of most epistemic uncertainty, which then falls for the rows close to it.
     """
-    worth, points = as_tensor(epistemic).double().cpu().clone(), as_matrix(features).double().cpu()
+    worth = as_tensor(epistemic).double().cpu().clamp(min=1e-300)
+    points = as_matrix(features).double().cpu()
     if worth.shape != points.shape[:1] or not 0 <= n <= len(worth):
-        raise ValueError(
-            f"cannot pick {n} of {len(points)} rows by values of shape {list(worth.shape)}"
-        )
+        shape = list(worth.shape)
+        raise ValueError(f"cannot pick {n} of {len(points)} rows by values of shape {shape}")
     # Close means well inside the spacing that n evenly spread picks would have.
-    some = points[:: max(len(points) // 2000, 1)]
+    some = points[:: max(len(points) // _SPACING_ROWS, 1)]
     gaps = torch.cdist(some, some[:: max(len(some) // max(n, 1), 1)])
-    reach = (
-        gaps.masked_fill(gaps < 1e-6 * gaps.mean(), torch.inf).amin(1).median().nan_to_num(1, 1) / 2
-    )
+    spacing = gaps.masked_fill(gaps < 1e-6 * gaps.mean(), torch.inf).amin(1).median()
+    radius = spacing.nan_to_num(1, 1) / 2
     picks: list[int] = []
-    worth = worth.clamp(min=1e-300)
     for _ in range(n):
         picks.append(int(worth.argmax()))
-        worth *= -((points - points[picks[-1]]).square().sum(1) / -(reach**2 + 1e-300)).expm1()
+        worth *= -((points - points[picks[-1]]).square().sum(1) / -(radius**2 + 1e-300)).expm1()
         worth[picks] = -1
     return np.array(picks, dtype=np.intp)
 
 
-def _by_doubt(doubt: Any, losses: Any) -> tuple[Floats, Floats]:
-    doubt, losses = (as_tensor(values).double().cpu() for values in (doubt, losses))
+def _by_doubt(doubt: TensorLike, losses: TensorLike) -> tuple[Floats, Floats]:
+    doubt, losses = as_array(doubt), as_array(losses)
     if doubt.ndim != 1 or doubt.shape != losses.shape or not len(doubt):
-        raise ValueError(
-            f"each row needs one doubt and one loss; got {doubt.shape} and {losses.shape}"
-        )
-    check_finite("doubt", doubt)
-    order = doubt.argsort(stable=True)
-    return doubt[order].numpy(), losses[order].numpy()
+        shapes = f"{list(doubt.shape)} and {list(losses.shape)}"
+        raise ValueError(f"each row needs one doubt and one loss; got {shapes}")
+    check_finite("doubt", as_tensor(doubt))
+    order = doubt.argsort(kind="stable")
+    return doubt[order], losses[order]

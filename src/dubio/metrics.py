@@ -3,16 +3,18 @@
 Lower is better, but for `coverage` and `auroc`. `scorer` makes one a scikit-learn scorer.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from dubio._base.checks import as_tensor, check_choice, check_level, match_targets
+from dubio._base.arrays import Floats, TensorLike
+from dubio._base.checks import as_array, as_tensor, check_choice, check_level, match_targets
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.predictive.base import Values
 
 __all__ = [
     "auroc",
@@ -28,17 +30,21 @@ __all__ = [
     "width",
 ]
 
+# A Predictive, or bare class probabilities.
+Prediction = Predictive[Tensor] | Predictive[Floats] | TensorLike
+
+# The CRPS is integrated between these quantiles. More knots or nodes trade time for accuracy.
 _KNOT_PROBITS = torch.linspace(-5, 5, 21, dtype=torch.float64)
 _NODES, _NODE_WEIGHTS = (torch.tensor(a) for a in np.polynomial.legendre.leggauss(4))
-_WHOLE_WINDOW = 64
+_WHOLE_WINDOW = 64  # Whole numbers over which it is summed exactly, at a pass of the CDF for each.
 
 
-def nll(y: Any, predictive: Predictive) -> float:
+def nll(y: TensorLike, predictive: Predictive[Values]) -> float:
     """The negative log-likelihood, in nats. For classes this is the log loss."""
     return -float(predictive.as_tensors().log_prob(y).mean())
 
 
-def crps(y: Any, predictive: RegressionPredictive) -> float:
+def crps(y: TensorLike, predictive: RegressionPredictive[Values]) -> float:
     """The continuous ranked probability score: the integral of (F(t) - [y <= t])^2 over t."""
     outcomes = predictive.outcomes(y)
     target_map = predictive.target_map.to(outcomes.device)
@@ -49,7 +55,7 @@ def crps(y: Any, predictive: RegressionPredictive) -> float:
         return (below - (outcomes <= t).double()).square()
 
     # Between neighbouring quantiles, and either side of the outcome, the integrand is smooth.
-    knots = torch.stack([*quantiles, outcomes]).sort(0).values
+    knots = torch.cat([quantiles, outcomes[None]]).sort(0).values
     middles = (knots[1:] + knots[:-1]) / 2
     halves = knots.diff(dim=0) / 2
     scores = torch.zeros_like(outcomes)
@@ -65,15 +71,15 @@ def crps(y: Any, predictive: RegressionPredictive) -> float:
     return float(scores.mean())
 
 
-def pinball(y: Any, predictive: RegressionPredictive, q: float = 0.5) -> float:
+def pinball(y: TensorLike, predictive: RegressionPredictive[Values], q: float = 0.5) -> float:
     """The pinball loss of the quantile at level `q`."""
     from sklearn.metrics import mean_pinball_loss
 
     quantile = predictive.as_arrays().quantile(check_level(q, "q"))
-    return float(mean_pinball_loss(_array(predictive.outcomes(y)), quantile, alpha=q))
+    return float(mean_pinball_loss(as_array(predictive.outcomes(y)), quantile, alpha=q))
 
 
-def coverage(y: Any, regions: Any, *, classes: Any = None) -> float:
+def coverage(y: TensorLike, regions: TensorLike, *, classes: TensorLike | None = None) -> float:
     """The share of outcomes inside their intervals `[N, ..., 2]` or boolean sets `[N, K]`.
 
     For sets, `classes` names the columns. Without it, `y` holds their positions.
@@ -87,39 +93,39 @@ def coverage(y: Any, regions: Any, *, classes: Any = None) -> float:
     return float(((lower <= outcomes) & (outcomes <= upper)).double().mean())
 
 
-def width(regions: Any) -> float:
+def width(regions: TensorLike) -> float:
     """The mean length of intervals, or the mean number of classes in boolean sets."""
     regions = as_tensor(regions)
     sizes = regions.sum(-1) if regions.dtype == torch.bool else regions.diff(dim=-1)
     return float(sizes.double().mean())
 
 
-def interval_score(y: Any, intervals: Any, level: float = 0.9) -> float:
+def interval_score(y: TensorLike, intervals: TensorLike, level: float = 0.9) -> float:
     """Width plus 2 / (1 - level) times the distance of a miss (Gneiting and Raftery 2007)."""
     outcomes, lower, upper = _against(y, as_tensor(intervals))
     miss = (lower - outcomes).clamp(min=0) + (outcomes - upper).clamp(min=0)
     return float((upper - lower + 2 * miss / (1 - check_level(level))).mean())
 
 
-def brier(y: Any, predictive: ClassPredictive | Any) -> float:
+def brier(y: TensorLike, predictive: Prediction) -> float:
     """The squared error of the probabilities, summed over classes; for two, that of one class."""
     from sklearn.metrics import brier_score_loss
 
-    probs, positions = map(_array, _class_view(y, predictive))
-    return float(brier_score_loss(positions, probs, labels=range(probs.shape[1])))
+    probs, positions = _class_view(y, predictive)
+    return float(brier_score_loss(positions.numpy(), as_array(probs), labels=range(probs.shape[1])))
 
 
-def calibration_error(y: Any, predictive: Predictive | Any, bins: int = 10) -> float:
+def calibration_error(y: TensorLike, predictive: Prediction, bins: int = 10) -> float:
     """How far stated confidence is from the truth, from 0 to 1.
 
     For classes: the gap between the likeliest class's probability and its accuracy, averaged over
-    `bins` equal bins by their rows. For numbers: the mean gap between a level and the share of
-    outcomes under that quantile, over the levels between `bins` equal bins.
+    `bins` equal bins by their rows (Naeini et al. 2015). For numbers: the mean gap between a level
+    and the share of outcomes under that quantile, over the levels between `bins` equal bins.
     """
     return float(calibration_gaps(y, predictive, bins).abs().sum())
 
 
-def calibration_gaps(y: Any, predictive: Predictive | Any, bins: int = 10) -> Tensor:
+def calibration_gaps(y: TensorLike, predictive: Prediction, bins: int = 10) -> Tensor:
     """The signed terms of `calibration_error`. Unlike it, they can be averaged over batches."""
     if isinstance(predictive, RegressionPredictive):
         ends = predictive.target_map.preimage(predictive.outcomes(y).cpu())
@@ -136,70 +142,60 @@ def calibration_gaps(y: Any, predictive: Predictive | Any, bins: int = 10) -> Te
     return torch.bincount(which, gaps, minlength=bins) / len(positions)
 
 
-def auroc(usual: Any, strange: Any) -> float:
+def auroc(usual: TensorLike, strange: TensorLike) -> float:
     """The chance that a strange input scores above a usual one, from the scores of each."""
     from sklearn.metrics import roc_auc_score
 
-    scores = [_array(as_tensor(part).double()) for part in (usual, strange)]
+    scores = [as_array(part) for part in (usual, strange)]
     return float(roc_auc_score(np.repeat([0, 1], [len(s) for s in scores]), np.concatenate(scores)))
 
 
-def false_alarm_rate(usual: Any, strange: Any, detection: float = 0.95) -> float:
+def false_alarm_rate(usual: TensorLike, strange: TensorLike, detection: float = 0.95) -> float:
     """The share of usual inputs flagged by the highest threshold that catches `detection`."""
     scores = as_tensor(strange).double().sort(descending=True).values
     rank = int(np.ceil(check_level(detection, "detection") * len(scores) * (1 - 1e-12)))
     return float((as_tensor(usual).to(scores) >= scores[rank - 1]).double().mean())
 
 
-def scorer(name: str, **options: Any) -> "_Scorer":
+def scorer(name: str, **options: object) -> Callable[..., float]:
     """A metric as scikit-learn's `scoring=`, for a dubio estimator or a Pipeline ending in one.
 
     Losses are negated, so that greater is better. `coverage` is reported as it is.
     """
     check_choice("name", name, sorted(set(__all__) - {"scorer", "auroc", "false_alarm_rate"}))
-    return _Scorer(name, options)
+    return partial(_score, name, options)
 
 
-@dataclass(frozen=True)
-class _Scorer:
-    name: str
-    options: dict[str, Any]
-
-    def __call__(self, estimator: Any, X: Any, y: Any) -> float:
-        while hasattr(estimator, "steps") or hasattr(estimator, "best_estimator_"):
-            if hasattr(estimator, "steps"):
-                X = estimator[:-1].transform(X) if len(estimator) > 1 else X
-                estimator = estimator[-1]
-            else:
-                estimator = estimator.best_estimator_
-        if self.name not in ("coverage", "width", "interval_score"):
-            return -float(globals()[self.name](y, estimator.predict_dist(X), **self.options))
-        classes = getattr(estimator, "classes_", None)
-        predict = estimator.predict_interval if classes is None else estimator.predict_set
-        regions = predict(X, **self.options)
-        if self.name == "coverage":
-            return coverage(y, regions, classes=classes)
-        return -(
-            width(regions) if self.name == "width" else interval_score(y, regions, **self.options)
-        )
+def _score(name: str, options: dict[str, Any], estimator: Any, X: object, y: TensorLike) -> float:
+    if hasattr(estimator, "steps"):
+        X = estimator[:-1].transform(X) if len(estimator) > 1 else X
+        return _score(name, options, estimator[-1], X, y)
+    if hasattr(estimator, "best_estimator_"):
+        return _score(name, options, estimator.best_estimator_, X, y)
+    if name not in ("coverage", "width", "interval_score"):
+        return -float(globals()[name](y, estimator.predict_dist(X), **options))
+    classes = getattr(estimator, "classes_", None)
+    predict = estimator.predict_interval if classes is None else estimator.predict_set
+    regions = predict(X, **options)
+    if name == "coverage":
+        return coverage(y, regions, classes=classes)
+    return -width(regions) if name == "width" else -interval_score(y, regions, **options)
 
 
-def _against(y: Any, intervals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _against(y: TensorLike, intervals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if intervals.ndim < 2 or intervals.shape[-1] != 2:
         raise ValueError(f"intervals must have shape [N, ..., 2]; got {list(intervals.shape)}")
     lower, upper = intervals.double().unbind(-1)
     return match_targets(as_tensor(y, like=lower), lower.shape), lower, upper
 
 
-def _class_view(y: Any, predictive: Any) -> tuple[Tensor, Tensor]:
+def _class_view(y: TensorLike, predictive: Prediction) -> tuple[Tensor, Tensor]:
     """Probabilities `[N, K]` and positions `[N]`, from a Predictive or from bare probabilities."""
-    if not isinstance(predictive, ClassPredictive):
-        probs = as_tensor(predictive).double()
-        probs = torch.stack([1 - probs, probs], -1) if probs.ndim == 1 else probs
-        return probs.cpu(), ClassPredictive(probs[None]).positions(y).cpu()
-    probs = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
-    return probs.flatten(0, -2).cpu(), predictive.positions(y).flatten().cpu()
-
-
-def _array(values: Tensor) -> NDArray[Any]:
-    return values.cpu().numpy()
+    if isinstance(predictive, ClassPredictive):
+        probs = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
+        return probs.flatten(0, -2).cpu(), predictive.positions(y).flatten().cpu()
+    if isinstance(predictive, Predictive):
+        raise TypeError(f"this score needs class probabilities; got a {type(predictive).__name__}")
+    probs = as_tensor(predictive).double()
+    probs = torch.stack([1 - probs, probs], -1) if probs.ndim == 1 else probs
+    return probs.cpu(), ClassPredictive(probs[None]).positions(y).cpu()
