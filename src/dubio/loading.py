@@ -6,7 +6,7 @@ from dubio import storage
 from dubio._base.output import PathLike
 from dubio.detectors.base import Detector, SavedDetector
 from dubio.likelihoods import Likelihood
-from dubio.model import Model
+from dubio.model.model import Model, restore_model
 from dubio.model.saving import Architecture, SavedModel
 from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.base import SavedEstimator
@@ -30,7 +30,7 @@ def load(
         if isinstance(saved, SavedDetector):
             return saved.restore(network if isinstance(network, nn.Module) else None)
         if isinstance(saved, SavedModel):
-            return saved.restore(network, likelihood)
+            return restore_model(saved, network, likelihood)
     except ValueError as error:
         raise ValueError(f"cannot open {path}: {error}") from None
     raise ValueError(f"{path} does not hold a dubio model")

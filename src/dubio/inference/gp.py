@@ -17,7 +17,7 @@ from dubio.gp.search import search, spread_of
 from dubio.kernels import RBF, Kernel
 from dubio.likelihoods.base import MIN_STD, raw_scale
 from dubio.model import Model
-from dubio.nn.wrapper import Wrapper
+from dubio.nn.roles import Wrapper
 from dubio.predictive.classification import check_positions
 from dubio.predictive.latent import Latent
 from dubio.storage import storable

@@ -17,7 +17,7 @@ from dubio.inference.features import features_and_output, last_linear, run, watc
 from dubio.inference.noise import with_fitted_scale
 from dubio.likelihoods import Categorical, Likelihood, Normal
 from dubio.model import Model
-from dubio.nn.wrapper import Wrapper
+from dubio.nn.roles import Wrapper
 from dubio.predictive.latent import Latent
 from dubio.storage import storable
 

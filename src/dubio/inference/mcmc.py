@@ -20,7 +20,7 @@ from dubio.likelihoods.base import MIN_STD, raw_scale
 from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import Model
 from dubio.nn import Stacked
-from dubio.nn.wrapper import Wrapper
+from dubio.nn.roles import Wrapper
 from dubio.storage import storable
 
 _HMC_WORK = 20_000_000

@@ -84,6 +84,15 @@ class Likelihood(nn.Module, ABC):
     def check_targets(self, y: Tensor, n_outputs: int) -> None:
         """Refuse outcomes that cannot occur. `fit` calls this outside the training step."""
 
+    def check_support(self, output: Tensor, y: Tensor) -> None:
+        """As `check_targets`, for a likelihood that needs an output to tell what can occur."""
+
+    def mean_targets(self, y: Tensor) -> Tensor | None:
+        """`y` as `[N, D]`, if the first D outputs are the targets' means."""
+
+    def start_noise(self, std: Tensor) -> Tensor | None:
+        """Start from this noise in each target. Returns the outputs for it, if it is predicted."""
+
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
 

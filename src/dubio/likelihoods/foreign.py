@@ -5,7 +5,7 @@ from torch import Tensor, distributions
 
 from dubio._base.checks import match_targets
 from dubio.likelihoods.base import Likelihood, per_row
-from dubio.nn import DistributionLambda
+from dubio.nn.roles import DistributionLayer
 from dubio.predictive import ClassPredictive, Predictive
 from dubio.predictive.foreign import ForeignPredictive, bounds_of, support_of, unwrapped
 
@@ -15,12 +15,12 @@ class FromLayer(Likelihood):
     quantile_draws = 4000
     saved_settings = (*Likelihood.saved_settings, "quantile_draws")
 
-    def __init__(self, layer: DistributionLambda) -> None:
+    def __init__(self, layer: DistributionLayer) -> None:
         super().__init__()
         self._layer = (layer,)  # The network owns the layer's parameters.
 
     @property
-    def layer(self) -> DistributionLambda:
+    def layer(self) -> DistributionLayer:
         return self._layer[0]
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:

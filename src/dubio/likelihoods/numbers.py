@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dubio._base.checks import check_choice
-from dubio.likelihoods.base import Information, RegressionLikelihood, per_row, positive
+from dubio.likelihoods.base import Information, RegressionLikelihood, per_row, positive, raw_scale
 from dubio.predictive import RegressionPredictive, families
 from dubio.predictive.base import widened
 from dubio.predictive.latent import Latent
@@ -51,6 +51,14 @@ class MeanAndScale(RegressionLikelihood):
             return Information(location / std.square())
         slope = output.chunk(2, 1)[1].sigmoid()
         return Information(torch.cat([location / std.square(), scale * (slope / std).square()], 1))
+
+    def mean_targets(self, y: Tensor) -> Tensor | None:
+        return y.reshape(len(y), -1) if self.locates else None
+
+    def start_noise(self, std: Tensor) -> Tensor | None:
+        if self.scale == "learned":
+            self.log_std.detach().copy_(std.log())
+        return raw_scale(std, self.min_std) if self.scale == "predicted" else None
 
     def _mean_and_std(self, output: Tensor) -> tuple[Tensor, Tensor]:
         if self.scale == "predicted":

@@ -15,20 +15,12 @@ from dubio._base.randomness import private_randomness
 from dubio.calibration import rescaling
 from dubio.calibration.conformal import Conformal, Side
 from dubio.likelihoods import Likelihood
-from dubio.likelihoods.base import output_axis, raw_scale
+from dubio.likelihoods.base import output_axis
 from dubio.likelihoods.foreign import FromLayer
-from dubio.likelihoods.numbers import MeanAndScale
+from dubio.model import saving
 from dubio.model.opinions import Opinions, Output, gather
-from dubio.nn import (
-    DistributionLambda,
-    Members,
-    Stacked,
-    VariationalGaussianProcess,
-    context,
-)
+from dubio.nn import context, roles
 from dubio.nn.modes import hooked, in_mode
-from dubio.nn.weights import WeightPosterior, WeightPrior
-from dubio.nn.wrapper import Wrapper
 from dubio.predictive import ClassPredictive, Predictive
 from dubio.predictive.latent import Latent
 
@@ -48,7 +40,7 @@ class Model(nn.Module):
         if isinstance(network, Model):
             raise TypeError("a network is needed, and this is a Model: pass its .network")
         layers = _own_layers(network)
-        ends = [layer for layer in layers if isinstance(layer, DistributionLambda)]
+        ends = _distribution_layers(network)
         if ends and (likelihood is None or isinstance(likelihood, FromLayer)):
             likelihood = FromLayer(ends[-1])
         if not isinstance(likelihood, Likelihood):
@@ -62,19 +54,22 @@ class Model(nn.Module):
         self.conformal: Conformal | None = None
         self.temperature = 1.0
         self._terminal = _terminals(network) if isinstance(likelihood, FromLayer) else []
-        self._stacked = any(isinstance(layer, Stacked) for layer in layers)
-        self._fused = self._stacked and not any(isinstance(m, Members) for m in layers)
-        self._random = [
-            layer
-            for layer in layers
-            if isinstance(layer, context.RandomLayer) and layer not in self._terminal
-        ]
-        self._penalised: list[Any] = [m for m in layers if callable(getattr(m, "kl", None))]
-        self._unstarted = [m for m in layers if isinstance(m, VariationalGaussianProcess)]
+        self._stacked = [m for m in layers if isinstance(m, roles.Stacked)]
+        self._fused = bool(self._stacked) and not any(m.separate_networks() for m in self._stacked)
+        random = [m for m in layers if isinstance(m, roles.RandomLayer)]
+        self._random = [m for m in random if m not in self._terminal]
+        self._penalised = [m for m in layers if roles.is_penalised(m)]
+        self._unstarted = [m for m in layers if isinstance(m, roles.StartsFromData)]
 
     @property
     def is_variational(self) -> bool:
         return bool(self._penalised)
+
+    @property
+    def resists_overfitting(self) -> bool:
+        """Whether its KL penalty does the work of early stopping."""
+        weights = (m for m in self.modules() if isinstance(m, roles.WeightDistribution))
+        return self.is_variational and not any(m.limits_noise() for m in weights)
 
     @property
     def needs_start(self) -> bool:
@@ -83,7 +78,7 @@ class Model(nn.Module):
     @property
     def is_plain(self) -> bool:
         """Whether it is one ordinary network, with one opinion."""
-        wrapped = isinstance(self.network, Wrapper)
+        wrapped = isinstance(self.network, roles.Wrapper)
         return not (wrapped or self._stacked or self._random or self._penalised)
 
     def forward(self, x: Inputs, state: context.Pass | None = None) -> Output:
@@ -128,18 +123,16 @@ class Model(nn.Module):
         return sum(state.penalties, loss)
 
     def start(self, x: Inputs, y: Tensor) -> None:
-        """Show GP layers their first rows. `fit` and `loss` do so by themselves."""
-        likelihood, layers, self._unstarted = self.likelihood, self._unstarted, []
-        located = isinstance(likelihood, MeanAndScale) and likelihood.locates
-        targets = y.reshape(len(y), -1)
+        """Show their first rows to layers that start from data. `fit` and `loss` do so too."""
+        layers = self._unstarted
+        self._unstarted = []
 
-        def begin(layer: Any, inputs: tuple[Tensor]) -> None:
-            noise = layer.start(inputs[0], targets if located else None)
-            if noise is not None and likelihood.scale == "learned":
-                likelihood.get_parameter("log_std").copy_(noise.log().expand(len(noise)))
-            elif noise is not None and likelihood.scale == "predicted":
-                layer.level[len(noise) :] = raw_scale(noise, likelihood.min_std)
-                layer.gain[len(noise) :] = noise.clamp(min=1)
+        def begin(layer: roles.StartsFromData, inputs: tuple[Tensor]) -> None:
+            noise = layer.start(inputs[0], self.likelihood.mean_targets(y))
+            if noise is not None:
+                raw = self.likelihood.start_noise(noise)
+                if raw is not None:
+                    layer.start_scales(raw, noise)
 
         with torch.no_grad(), in_mode(self, training=False), hooked(layers, begin, before=True):
             self(x)
@@ -232,8 +225,7 @@ class Model(nn.Module):
         check_finite("y", y)
         output = self.opinions(2)(batches.take(x, slice(2)))
         raw = output.mean if isinstance(output, Latent) else output
-        if isinstance(self.likelihood, FromLayer):
-            self.likelihood.check_support(raw, y)
+        self.likelihood.check_support(raw, y)
         self.likelihood.check_targets(y, raw.shape[output_axis(raw)])
 
     def anchor(self) -> Tensor:
@@ -242,22 +234,38 @@ class Model(nn.Module):
 
     def save(self, path: PathLike) -> None:
         """Write weights, likelihood and calibration. `dubio.load` needs the architecture again."""
-        from dubio.model.saving import SavedModel
+        state = storage.ModuleState.of(self)
+        structure = saving.describe(self.network, self.likelihood)
+        saved = saving.SavedModel(state, *structure, self.draws, self.temperature, self.conformal)
+        storage.write(path, saved)
 
-        storage.write(path, SavedModel.of(self))
+
+def restore_model(
+    saved: saving.SavedModel, network: saving.Architecture | None, likelihood: Likelihood | None
+) -> Model:
+    likelihood = saved.build_likelihood(likelihood)
+    model = Model(saved.build_network(network), likelihood, draws=saved.draws)
+    try:
+        saved.state.load_into(model)
+    except RuntimeError as error:
+        raise ValueError(f"the network does not match the saved weights: {error}") from None
+    model.conformal = saved.conformal
+    model.temperature = saved.temperature
+    return model
 
 
 def _terminals(network: nn.Module) -> list[nn.Module]:
     """The last distribution layer, or each member's."""
-    members = network.networks if isinstance(network, Members) else [network]
-    ends = (
-        [m for m in _own_layers(member) if isinstance(m, DistributionLambda)] for member in members
-    )
-    return [layers[-1] for layers in ends]
+    members = network.separate_networks() if isinstance(network, roles.Stacked) else ()
+    return [_distribution_layers(member)[-1] for member in members or [network]]
+
+
+def _distribution_layers(network: nn.Module) -> list[roles.DistributionLayer]:
+    return [m for m in _own_layers(network) if isinstance(m, roles.DistributionLayer)]
 
 
 def _own_layers(network: nn.Module) -> list[nn.Module]:
     """Every layer, but not those inside a weight's prior or posterior."""
-    weights = (m for m in network.modules() if isinstance(m, WeightPosterior | WeightPrior))
+    weights = (m for m in network.modules() if isinstance(m, roles.WeightDistribution))
     inside = {layer for owner in weights for layer in owner.modules()}
     return [layer for layer in network.modules() if layer not in inside]

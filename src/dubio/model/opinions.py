@@ -10,6 +10,7 @@ from dubio._base import batches
 from dubio._base.randomness import private_randomness
 from dubio.nn import context
 from dubio.nn.modes import in_mode
+from dubio.nn.roles import RandomLayer
 from dubio.predictive.latent import Latent
 
 Output = Tensor | Latent
@@ -25,7 +26,7 @@ class Opinions:
     def __init__(
         self,
         model: nn.Module,
-        layers: Sequence[context.RandomLayer],
+        layers: Sequence[RandomLayer],
         count: int,
         seed: int,
         stacked: bool,

@@ -1,9 +1,9 @@
 """A `Model` as a file holds it, and the way back from the user's architecture."""
 
-import copy
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
-from typing import Self
+from itertools import takewhile
 
 from torch import nn
 
@@ -11,14 +11,13 @@ from dubio._base.randomness import private_randomness
 from dubio.calibration.conformal import Conformal
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.foreign import FromLayer
-from dubio.model.model import Model
-from dubio.nn.wrapper import Wrapper
+from dubio.nn.roles import Options, Wrapper
 from dubio.storage import ModuleState, is_storable, storable
 
 # One network, an ensemble's members, or a GP's kernel and mean; or a function that builds them.
 Networks = nn.Module | Sequence[nn.Module]
 Architecture = Networks | Callable[[], Networks]
-Options = dict[str, object]
+Wrappers = list[tuple[type[Wrapper], Options]]
 
 
 @storable("saved_model")
@@ -30,54 +29,42 @@ class SavedModel:
     """
 
     state: ModuleState
-    wrappers: list[tuple[type[Wrapper], Options]]
+    wrappers: Wrappers
     likelihood: type[Likelihood] | str | None
     options: Options
     draws: int
     temperature: float
     conformal: Conformal | None
 
-    @classmethod
-    def of(cls, model: Model) -> Self:
-        wrappers: list[tuple[type[Wrapper], Options]] = []
-        inner: object = model.network
-        while isinstance(inner, Wrapper):
-            wrappers.append((type(inner), inner.options))
-            inner = getattr(inner, "network", None)
-        kind = type(model.likelihood)
-        likelihood = kind if is_storable(kind) else kind.__name__
-        return cls(
-            ModuleState.of(model),
-            wrappers,
-            None if kind is FromLayer else likelihood,
-            model.likelihood.options,
-            model.draws,
-            model.temperature,
-            model.conformal,
-        )
-
-    def restore(self, network: Architecture | None, likelihood: Likelihood | None) -> Model:
-        if likelihood is None and isinstance(self.likelihood, str):
+    def build_likelihood(self, given: Likelihood | None) -> Likelihood | None:
+        if given is not None:
+            return deepcopy(given)
+        if isinstance(self.likelihood, str):
             raise ValueError(f"it needs your {self.likelihood}: pass one as likelihood=")
-        if likelihood is None and isinstance(self.likelihood, type):
-            likelihood = self.likelihood(**self.options)
-        with private_randomness(None):
-            model = Model(self._wrapped(network), copy.deepcopy(likelihood), draws=self.draws)
-        try:
-            self.state.load_into(model)
-        except RuntimeError as error:
-            raise ValueError(f"the network does not match the saved weights: {error}") from None
-        model.conformal, model.temperature = self.conformal, self.temperature
-        return model
+        return None if self.likelihood is None else self.likelihood(**self.options)
 
-    def _wrapped(self, network: Architecture | None) -> nn.Module:
-        kinds = [kind for kind, _ in self.wrappers]
-        if network is None and (not kinds or kinds[-1].needs_network):
-            raise ValueError("it holds a network's weights: pass its architecture as network=")
-        is_factory = callable(network) and not isinstance(network, nn.Module)
-        built = network() if is_factory else copy.deepcopy(network)  # type: ignore[operator,misc]
+    @private_randomness(None)
+    def build_network(self, given: Architecture | None) -> nn.Module:
+        built = given() if callable(given) and not isinstance(given, nn.Module) else deepcopy(given)
         # The user may pass a network that is wrapped already.
-        missing = kinds.index(type(built)) if type(built) in kinds else len(kinds)  # type: ignore[arg-type]
-        for kind, options in reversed(self.wrappers[:missing]):
-            built = kind.around(built, **options)
-        return built  # type: ignore[return-value]
+        missing = list(takewhile(lambda pair: pair[0] is not type(built), self.wrappers))
+        for kind, options in reversed(missing):
+            if built is not None or not kind.needs_network:
+                built = kind.around(built, **options)
+        if not isinstance(built, nn.Module):
+            raise ValueError("it holds a network's weights: pass its architecture as network=")
+        return built
+
+
+def describe(
+    network: nn.Module, likelihood: Likelihood
+) -> tuple[Wrappers, type[Likelihood] | str | None, Options]:
+    """The `wrappers`, `likelihood` and `options` of a `SavedModel`."""
+    wrappers: Wrappers = []
+    inner: object = network
+    while isinstance(inner, Wrapper):
+        wrappers.append((type(inner), inner.options))
+        inner = getattr(inner, "network", None)
+    kind = type(likelihood)
+    named = kind if is_storable(kind) else kind.__name__
+    return wrappers, None if kind is FromLayer else named, likelihood.options

@@ -4,7 +4,8 @@ from dubio.nn.centres import CentreLoss
 from dubio.nn.distributions import DistributionLambda, VariableLayer
 from dubio.nn.dropout import MCDropout
 from dubio.nn.gp import VariationalGaussianProcess
-from dubio.nn.stacked import Members, Stacked, StackedLinear, stack
+from dubio.nn.roles import Stacked
+from dubio.nn.stacked import Members, StackedLinear, stack
 from dubio.nn.variational import Conv2dVariational, DenseVariational, variational
 
 __all__ = [

@@ -20,14 +20,6 @@ from dubio._base import distributed
 _SCRAMBLE = 0x5851F42D4C957F2D
 
 
-class RandomLayer(nn.Module):
-    """Marks a layer that gives a model several opinions by drawing at random."""
-
-    def draw(self, count: int) -> Tensor | None:
-        """Whatever all rows share, such as weights: one for each draw."""
-        return None
-
-
 @dataclass
 class Pass:
     """A `terminal` distribution layer serves as the likelihood, and so hands its input on.

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from torch.utils._pytree import tree_map_only
 
 from dubio.nn import context
+from dubio.nn.roles import DistributionLayer
 from dubio.predictive.foreign import GAUSSIANS, unwrapped
 
 
@@ -26,7 +27,7 @@ class VariableLayer(nn.Module):
         return self.value
 
 
-class DistributionLambda(context.RandomLayer):
+class DistributionLambda(DistributionLayer):
     """Turns its input into a `torch.distributions` object.
 
     At the end of a network it is the likelihood. Anywhere else, later layers receive a

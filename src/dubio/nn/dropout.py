@@ -13,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 from dubio._base import batches
 from dubio.nn import context
 from dubio.nn.modes import in_mode
-from dubio.nn.wrapper import Wrapper
+from dubio.nn.roles import RandomLayer, Wrapper
 from dubio.storage import storable
 
 
-class MCDropout(context.RandomLayer):
+class MCDropout(RandomLayer):
     """Drops a share `p` of its inputs, in training and at prediction alike."""
 
     def __init__(self, p: float = 0.1) -> None:
@@ -35,7 +35,7 @@ class MCDropout(context.RandomLayer):
 
 
 @storable("wrapper.dropout")
-class WithDropout(context.RandomLayer, Wrapper):
+class WithDropout(RandomLayer, Wrapper):
     """A network whose own dropout, of whatever kind, is on at prediction."""
 
     def __init__(self, network: nn.Module) -> None:

@@ -8,10 +8,11 @@ from dubio.gp import sparse
 from dubio.gp.prior import Prior
 from dubio.gp.search import spread_of
 from dubio.kernels import RBF, Kernel
+from dubio.nn.roles import StartsFromData
 from dubio.predictive.latent import Latent
 
 
-class VariationalGaussianProcess(nn.Module):
+class VariationalGaussianProcess(StartsFromData):
     """`[N, n_in]` to a Gaussian belief about `[N, n_out]` outputs. It ends a network.
 
     The values at the inducing points are whitened, with a full covariance for each output. The
@@ -102,6 +103,10 @@ class VariationalGaussianProcess(nn.Module):
             if noise is None:
                 self.points.copy_((sparse.inducing_points(x, count) - self.centre) / self.spread)
             return noise
+
+    def start_scales(self, raw: Tensor, noise: Tensor) -> None:
+        self.level[len(noise) :] = raw
+        self.gain[len(noise) :] = noise.clamp(min=1)
 
     def _regress(self, x: Tensor, y: Tensor) -> Tensor:
         """Hyperparameters by the collapsed bound, and the inducing values at their optimum."""

@@ -11,13 +11,9 @@ from torch.nn import functional
 
 from dubio._base import batches
 from dubio.nn.modes import in_mode
-from dubio.nn.wrapper import Wrapper
+from dubio.nn.roles import Options, Stacked, Wrapper
 from dubio.predictive.latent import Latent
 from dubio.storage import storable
-
-
-class Stacked(nn.Module):
-    """Marks a layer that puts the axis of opinions in front of the rows."""
 
 
 class StackedLinear(Stacked):
@@ -55,7 +51,7 @@ class _Ensemble(Stacked, Wrapper):
     members: int
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Options:
         return {"members": self.members}
 
     @classmethod
@@ -70,6 +66,9 @@ class Members(_Ensemble):
     def __init__(self, networks: Sequence[nn.Module]) -> None:
         super().__init__()
         self.networks, self.members = nn.ModuleList(networks), len(networks)
+
+    def separate_networks(self) -> Sequence[nn.Module]:
+        return list(self.networks)
 
     def forward(self, x: Any) -> Tensor | Latent:
         outputs = [batches.call(network, x) for network in self.networks]

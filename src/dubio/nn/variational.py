@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dubio.nn import context
+from dubio.nn.roles import RandomLayer
 from dubio.nn.weights import Factory, Gaussian, WeightPrior, is_wide, posterior_from
 
 
-class _Variational(context.RandomLayer):
+class _Variational(RandomLayer):
     def __init__(
         self, start: Tensor, prior: str | float | Factory, posterior: str | Factory
     ) -> None:

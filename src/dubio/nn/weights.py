@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from dubio._base.checks import check_choice
 from dubio.nn.context import row_noise
 from dubio.nn.distributions import divergence
+from dubio.nn.roles import WeightDistribution
 
 Factory = Callable[[int], nn.Module]
 
@@ -20,7 +21,7 @@ _MAX_OWN_DRAWS = 1 << 18
 _HYPERPRIOR_ROWS = 2
 
 
-class WeightPosterior(nn.Module, ABC):
+class WeightPosterior(WeightDistribution, ABC):
     """Its `distribution` is over the flattened matrix."""
 
     def __init__(self, start: Tensor) -> None:
@@ -56,12 +57,8 @@ class Gaussian(WeightPosterior):
         # Flat, so that optimizers do not take it for a weight matrix.
         self.log_std = nn.Parameter(torch.full_like(start, math.log(std)).flatten(-2))
 
-    @property
-    def limit(self) -> float | None:
-        """The largest standard deviation of a weight, in a wide layer that is `limited`."""
-        if self.limited and is_wide(self.shape, self.max_narrow_weights):
-            return self.max_relative_std / self.shape[-2] ** 0.5
-        return None
+    def limits_noise(self) -> bool:
+        return self.limited and is_wide(self.shape, self.max_narrow_weights)
 
     @property
     def stds(self) -> Tensor:
@@ -69,9 +66,10 @@ class Gaussian(WeightPosterior):
 
     @property
     def log_stds(self) -> Tensor:
-        if self.limit is None:
+        if not self.limits_noise():
             return self.log_std
-        return nn.functional.logsigmoid(self.log_std - math.log(self.limit)) + math.log(self.limit)
+        log_limit = math.log(self.max_relative_std / self.shape[-2] ** 0.5)
+        return nn.functional.logsigmoid(self.log_std - log_limit) + log_limit
 
     @property
     def variances(self) -> Tensor:
@@ -203,7 +201,7 @@ def posterior_from(kind: str | Factory, start: Tensor, limited: bool) -> WeightP
     return (LowRank if kind == "low_rank" else Full)(start, std)
 
 
-class WeightPrior(nn.Module):
+class WeightPrior(WeightDistribution):
     """A zero-mean Normal with a given or a "learned" standard deviation; or a factory's."""
 
     def __init__(self, kind: str | float | Factory, size: int) -> None:

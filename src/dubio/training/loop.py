@@ -136,12 +136,7 @@ def _keep_frozen_statistics(model: Model, was_training: dict[Any, bool]) -> None
 def _share_to_hold_out(model: Model, rows: Rows | Loaded) -> float | None:
     """A model that could fit the noise is stopped early. One with a full prior needs no help."""
     weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    limited = any(getattr(layer, "limit", None) for layer in model.modules())
-    if (
-        (model.is_variational and not limited)
-        or weights * _ROWS_PER_WEIGHT <= rows.n_rows
-        or weights <= 4
-    ):
+    if model.resists_overfitting or weights * _ROWS_PER_WEIGHT <= rows.n_rows or weights <= 4:
         return None
     if rows.n_rows < _FEWEST_ROWS or not rows.can_split:
         warnings.warn(
