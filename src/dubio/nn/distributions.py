@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions, nn
 from torch.distributions import Distribution
-from torch.utils._pytree import tree_map_only
+from torch.fx.node import map_aggregate
 
 from dubio.nn import context
 from dubio.nn.roles import DistributionLayer
@@ -80,7 +80,7 @@ def divergence(posterior: Distribution, prior: Distribution) -> Tensor:
 @contextmanager
 def _unvalidated() -> Iterator[None]:
     """torch's checks would stall a GPU, and turn a recoverable NaN into an exception."""
-    before = Distribution._validate_args
+    before = Distribution._validate_args  # torch has a public setter, but no getter.
     Distribution.set_default_validate_args(False)
     try:
         yield
@@ -117,7 +117,8 @@ class _AsTensor:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(_AsTensor, lambda d: d.value, (args, kwargs or {}))
+        given = (args, kwargs or {})
+        args, kwargs = map_aggregate(given, lambda v: v.value if isinstance(v, _AsTensor) else v)
         return function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

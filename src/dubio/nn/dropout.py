@@ -1,6 +1,5 @@
 """Dropout that stays on at prediction (Gal and Ghahramani 2016)."""
 
-import types
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from dubio._base import batches
 from dubio.nn import context
@@ -53,7 +52,7 @@ class WithDropout(RandomLayer, Wrapper):
         with in_mode(self.network, training=True), _SharedMasks(draws):
             for layer in self.network.modules():
                 # Layers with buffers, batch normalisation above all, would update them.
-                if layer._buffers and not any(layer.children()):
+                if list(layer.buffers(recurse=False)) and not any(layer.children()):
                     layer.training = False
             output = batches.call(self.network, x)
         recurrent = any(isinstance(m, nn.RNNBase) and m.dropout for m in self.network.modules())
@@ -110,20 +109,16 @@ class _SharedMasks(TorchFunctionMode):
 
     def __init__(self, draws: context.Draws) -> None:
         super().__init__()
-        drop, attend = partial(_drop, draws), partial(_attend, draws)
         by_channel = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
-        # A mode does not see inside multi-head attention, so that gets its own copy of the code.
-        original: Any = functional.multi_head_attention_forward
-        names = {"dropout": drop, "scaled_dot_product_attention": attend}
-        scope = original.__globals__ | names | {"has_torch_function": lambda _: False}
-        self.replacements: dict[Any, Callable[..., Any]] = {
-            functional.dropout: drop,
-            torch.dropout: drop,
+        self.replacements: dict[object, Callable[..., Tensor]] = {
+            **dict.fromkeys([functional.dropout, torch.dropout], partial(_drop, draws)),
+            **dict.fromkeys(by_channel, partial(_drop, draws, channels=True)),
             functional.alpha_dropout: partial(_drop_alpha, draws),
-            functional.scaled_dot_product_attention: attend,
-            original: types.FunctionType(original.__code__, scope, argdefs=original.__defaults__),
-            **dict.fromkeys(by_channel, partial(drop, channels=True)),
+            functional.scaled_dot_product_attention: partial(_attend, draws),
         }
 
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.replacements.get(function, function)(*args, **kwargs or {})
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.multi_head_attention_forward:
+            with self:  # A mode is off inside the function that it handles, unless entered again.
+                return redispatch_function(func, types, args, kwargs or {})
+        return self.replacements.get(func, func)(*args, **kwargs or {})

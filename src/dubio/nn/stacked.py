@@ -115,6 +115,7 @@ def stack(networks: Sequence[nn.Module]) -> Stacked:
 
 def _describe_perceptron(network: nn.Module) -> str | None:
     """The network's code and layers, or None if an axis of members could change what it does."""
+    # torch has no public way to list a layer's hooks.
     hooked = any(m._forward_hooks or m._forward_pre_hooks for m in network.modules())
     weights = [weight for _, weight in network.named_parameters(remove_duplicate=False)]
     if hooked or len(set(weights)) < len(weights) or not all(w.requires_grad for w in weights):

@@ -1,6 +1,7 @@
 """Layers with uncertain weights (Blundell et al. 2015). `fit` weighs their KL divergence."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch.nn import functional
 from dubio.nn import context
 from dubio.nn.roles import RandomLayer
 from dubio.nn.weights import Factory, Gaussian, WeightPrior, is_wide, posterior_from
+
+# These read their children's weights directly, and so would bypass a variational layer.
+_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 class _Variational(RandomLayer):
@@ -100,8 +104,12 @@ class Conv2dVariational(_Variational):
         plain = nn.Conv2d(in_channels, out_channels, kernel_size, **options)
         super().__init__(_as_matrix(plain), prior, posterior)
         self.kernel_shape, self.has_bias = plain.weight.shape, plain.bias is not None
-        del plain.weight, plain.bias
-        self._convolve = plain._conv_forward
+        self._pad = None
+        if plain.padding_mode != "zeros":
+            self._pad = partial(functional.pad, pad=_margins(plain), mode=plain.padding_mode)
+        padding = plain.padding if self._pad is None else 0
+        geometry = {name: getattr(plain, name) for name in ("stride", "dilation", "groups")}
+        self._convolve = partial(functional.conv2d, padding=padding, **geometry)
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and type(self.posterior) is Gaussian):
@@ -114,7 +122,18 @@ class Conv2dVariational(_Variational):
 
     def _with(self, x: Tensor, matrix: Tensor) -> Tensor:
         kernel = matrix[: self.kernel_shape[1:].numel()].T.reshape(self.kernel_shape)
+        x = x if self._pad is None else self._pad(x)
         return self._convolve(x, kernel, matrix[-1] if self.has_bias else None)
+
+
+def _margins(layer: nn.Conv2d) -> list[int]:
+    """The padding on each side, in the order that `functional.pad` takes."""
+    if isinstance(layer.padding, str):
+        spans = [d * (k - 1) for d, k in zip(layer.dilation, layer.kernel_size, strict=True)]
+        height, width = spans if layer.padding == "same" else (0, 0)
+    else:
+        height, width = (2 * side for side in layer.padding)
+    return [width // 2, width - width // 2, height // 2, height - height // 2]
 
 
 def variational(
@@ -124,17 +143,15 @@ def variational(
     holder = nn.Sequential(copy.deepcopy(network))
     partly_frozen = any(parameter.requires_grad for parameter in network.parameters())
     twins: dict[nn.Module, _Variational] = {}
-    for parent in list(holder.modules()):
-        # These read their children's weights directly, and so would bypass a variational layer.
-        if isinstance(parent, nn.MultiheadAttention | nn.TransformerEncoderLayer):
+    for path, layer in list(holder.named_modules(remove_duplicate=False)):
+        if type(layer) is not nn.Linear and type(layer) is not nn.Conv2d:
             continue
-        for name, child in parent._modules.items():
-            if isinstance(child, nn.Linear | nn.Conv2d) and type(child) in (nn.Linear, nn.Conv2d):
-                if partly_frozen and not child.weight.requires_grad:
-                    continue
-                if child not in twins:
-                    twins[child] = _twin(child, prior=prior, posterior=posterior)
-                parent._modules[name] = twins[child]
+        parent = holder.get_submodule(path.rpartition(".")[0])
+        if isinstance(parent, _READ_WEIGHTS) or (partly_frozen and not layer.weight.requires_grad):
+            continue
+        if layer not in twins:
+            twins[layer] = _twin(layer, prior=prior, posterior=posterior)
+        holder.set_submodule(path, twins[layer])
     if not twins:
         raise ValueError("the network has no nn.Linear or nn.Conv2d layer to make variational")
     return holder[0]

@@ -1,14 +1,13 @@
 """Training rows, from tensors or a loader, as an endless stream of batches."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
 
 from dubio._base import batches, distributed
@@ -180,7 +179,7 @@ class Stream:
     def sample(self) -> tuple[Inputs, Tensor]:
         """A few thousand rows, for layers that start from data."""
         parts = list(islice(self.rows, math.ceil(_SAMPLE_ROWS / len(self._raw[1]))))
-        x = tree_map(lambda *tensors: torch.cat(tensors), *(part[0] for part in parts))
+        x = _joined([part[0] for part in parts])
         return batches.moved(x, self.like), torch.cat([p[1] for p in parts]).to(self.like.device)
 
     def _begin_epoch(self) -> None:
@@ -206,6 +205,15 @@ class Stream:
         self._used = sum(1 for _ in islice(self._batches, state["used"]))
         for generator, saved in zip(self._generators(), state["now"], strict=True):
             generator.set_state(saved)
+
+
+def _joined(parts: Sequence[Any]) -> Inputs:
+    """Batches of inputs, which all have the same structure, as one."""
+    if isinstance(parts[0], Mapping):
+        return {name: _joined([part[name] for part in parts]) for name in parts[0]}
+    if isinstance(parts[0], tuple):
+        return tuple(map(_joined, zip(*parts, strict=True)))
+    return torch.cat(list(parts))
 
 
 def _fits_on_device(rows: Rows) -> bool:

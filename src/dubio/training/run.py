@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from dubio import storage
 from dubio._base import distributed
@@ -132,8 +133,7 @@ class Run:
         if self.plan.averaging:
             # Early on the average forgets quickly, so that the random start leaves no trace.
             decay = min(self.plan.averaging, (step - 1) / (step + 3))
-            with torch.no_grad():
-                torch._foreach_lerp_(self.averaged, self.live, 1 - decay)  # type: ignore[arg-type]
+            get_ema_multi_avg_fn(decay)(self.averaged, self.live, None)
         return loss.detach()
 
     def _gradient(self, batch: WeightedBatch, clip: bool) -> Any:

@@ -48,6 +48,7 @@ class Soap(torch.optim.Optimizer):
         states = [self.state[p] for p in params]
         means, squares = ([state[name] for state in states] for name in ("mean", "square"))
         first, second = group["betas"]
+        # These have no public form, and a loop would launch a GPU kernel for each parameter.
         torch._foreach_lerp_(means, grads, 1 - first)
         torch._foreach_mul_(squares, second)
         torch._foreach_addcmul_(squares, grads, grads, 1 - second)
