@@ -5,10 +5,10 @@ from . import likelihoods as likelihoods
 from . import metrics as metrics
 from . import nn as nn
 from . import plots as plots
-from .detectors.base import Energy as Energy
-from .detectors.base import MaxSoftmax as MaxSoftmax
-from .detectors.base import NearestNeighbours as NearestNeighbours
+from .detectors.energy import Energy as Energy
 from .detectors.mahalanobis import Mahalanobis as Mahalanobis
+from .detectors.max_softmax import MaxSoftmax as MaxSoftmax
+from .detectors.nearest_neighbours import NearestNeighbours as NearestNeighbours
 from .detectors.sharpness import sharpness as sharpness
 from .export.onnx_file import export_onnx as export_onnx
 from .files.cells import Dialect as Dialect

@@ -1,1 +1,8 @@
-"""Scores of how strange an input is to a trained network. Higher is stranger."""
+"""Scores of how strange an input is. Importing each registers the tag that its files need."""
+
+from dubio.detectors.energy import Energy
+from dubio.detectors.mahalanobis import Mahalanobis
+from dubio.detectors.max_softmax import MaxSoftmax
+from dubio.detectors.nearest_neighbours import NearestNeighbours
+
+__all__ = ["Energy", "Mahalanobis", "MaxSoftmax", "NearestNeighbours"]

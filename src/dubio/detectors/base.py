@@ -1,4 +1,4 @@
-"""Scores of how strange an input is to a trained network. Higher is stranger."""
+"""What every score shares: fitting, a threshold, and saving. Higher scores are stranger."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,11 +14,10 @@ from torch.nn import functional
 from dubio import storage
 from dubio._base import batches
 from dubio._base.checks import as_tensor, check_finite, check_level
-from dubio._base.neighbours import nearest
 from dubio._base.output import PathLike
-from dubio._base.randomness import new_generator
 from dubio.calibration.conformal import conformal_quantile
-from dubio.inference.features import last_linear, run, second_convolution, watching
+from dubio.detectors.features import read_features
+from dubio.inference.features import last_linear, run, second_convolution
 from dubio.storage import storable
 
 _BATCH = 256
@@ -103,18 +102,8 @@ class Detector(ABC):
         if not self.layers and "inputs_of" not in self.state:
             early = second_convolution(self.network, x) if self.looks_early else []
             self.state["inputs_of"] = [*early, last_linear(self.network, x)]
-        layers = [
-            self.network.get_submodule(name) for name in self.layers or self.state["inputs_of"]
-        ]
-
-        def keep(first: Tensor, output: Any) -> Tensor:
-            return _pooled(batches.output_of(output) if self.layers else first, x)
-
-        # Pooled at once, before a later layer can overwrite them in place.
-        with watching(layers, keep) as calls:
-            run(self.network, x)
-        seen = {layer: features for layer, features, _ in calls}
-        return [seen[layer] for layer in layers]
+        names = self.layers or self.state["inputs_of"]
+        return read_features(self.network, names, x, outputs=bool(self.layers))
 
     def _batches(self, data: Any, y: Any) -> Iterator[tuple[list[Tensor], Tensor]]:
         if hasattr(data, "shape") or y is not None:
@@ -148,68 +137,6 @@ class SavedDetector:
         return detector
 
 
-@storable("detector.max_softmax")
-class MaxSoftmax(Detector):
-    """One minus the largest class probability (Hendrycks and Gimpel 2017)."""
-
-    def _score(self, x: batches.Inputs) -> Tensor:
-        return -self._logits(x).log_softmax(1).amax(1).expm1()
-
-
-@storable("detector.energy")
-class Energy(Detector):
-    """Minus the log-sum-exp of the logits (Liu et al. 2020)."""
-
-    def _score(self, x: batches.Inputs) -> Tensor:
-        return -self._logits(x).logsumexp(1)
-
-
-@storable("detector.nearest_neighbours")
-class NearestNeighbours(Detector):
-    """The distance to the `k`-th nearest of `max_rows` training features (Sun et al. 2022)."""
-
-    def __init__(
-        self,
-        network: nn.Module | None = None,
-        *,
-        layers: Any = None,
-        k: int = 10,
-        normalise: bool = True,
-        max_rows: int = 50_000,
-    ) -> None:
-        super().__init__(network, layers=layers, k=k, normalise=normalise, max_rows=max_rows)
-
-    def _joined(self, features: list[Tensor]) -> Tensor:
-        unit = self.options["normalise"]
-        return torch.cat(
-            [functional.normalize(f.double()) if unit else f.double() for f in features], 1
-        )
-
-    def fit(self, data: Any, y: Any = None) -> Self:
-        generator, limit = new_generator(0), self.options["max_rows"]
-        rows: list[Tensor] = []
-        lots: list[Tensor] = []
-
-        def thin() -> None:
-            best = torch.cat(lots).topk(min(limit, sum(map(len, lots))))
-            rows[:], lots[:] = [torch.cat(rows)[best.indices]], [best.values]
-
-        for features, _ in self._batches(data, y):
-            rows.append(self._joined(features))
-            lots.append(torch.rand(len(rows[-1]), generator=generator))
-            if sum(map(len, lots)) > 2 * limit:
-                thin()
-        thin()
-        centre = rows[0].mean(0)
-        self.state |= {"centre": centre, "points": (rows[0] - centre).float()}
-        return self
-
-    def _score(self, x: batches.Inputs) -> Tensor:
-        points, queries = self._learned("points"), self._joined(self._features(x))
-        queries, k = queries - self.state["centre"].to(queries), min(self.options["k"], len(points))
-        return nearest(queries, points.to(queries.device), k)[0][:, -1].sqrt()
-
-
 def _positions(y: Any) -> Tensor:
     if isinstance(y, Tensor):
         return y
@@ -217,22 +144,3 @@ def _positions(y: Any) -> Tensor:
     return as_tensor(
         labels if labels.dtype.kind == "f" else np.unique(labels, return_inverse=True)[1]
     )
-
-
-def _pooled(features: Tensor, x: batches.Inputs) -> Tensor:
-    if features.ndim == 2:
-        return features.clone()
-    if features.ndim > 3:
-        space = list(range(2, features.ndim))
-        mean = features.mean(space)
-        if features.shape[2:].numel() == 1:
-            return mean
-        # Small noise barely moves the other two, but switches on units that were off.
-        signs = features.sign().mean(space)
-        variance = features.square().mean(space) - mean.square()
-        return torch.cat([mean, variance.clamp(min=1e-12).sqrt(), signs], 1)
-    mask = x.get("attention_mask") if hasattr(x, "get") else None
-    if mask is None or mask.shape != features.shape[:2]:
-        return features.mean(1)
-    weights = mask.to(features)[..., None]
-    return (features * weights).sum(1) / weights.sum(1)

@@ -1,0 +1,44 @@
+"""One vector of features for each input, from the layers of a network."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dubio._base import batches
+from dubio.inference.features import run, watching
+
+
+def read_features(
+    network: nn.Module, names: Sequence[str], x: batches.Inputs, *, outputs: bool
+) -> list[Tensor]:
+    """`[N, features]` for each named layer: its pooled input, or its output."""
+    layers = [network.get_submodule(name) for name in names]
+
+    def keep(first: Tensor, output: object) -> Tensor:
+        return _pooled(batches.output_of(output) if outputs else first, x)
+
+    # Pooled at once, before a later layer can overwrite them in place.
+    with watching(layers, keep) as calls:
+        run(network, x)
+    seen = {layer: features for layer, features, _ in calls}
+    return [seen[layer] for layer in layers]
+
+
+def _pooled(features: Tensor, x: batches.Inputs) -> Tensor:
+    if features.ndim == 2:
+        return features.clone()
+    if features.ndim > 3:
+        space = list(range(2, features.ndim))
+        mean = features.mean(space)
+        if features.shape[2:].numel() == 1:
+            return mean
+        # Small noise barely moves the other two, but switches on units that were off.
+        signs = features.sign().mean(space)
+        variance = features.square().mean(space) - mean.square()
+        return torch.cat([mean, variance.clamp(min=1e-12).sqrt(), signs], 1)
+    mask = x.get("attention_mask") if hasattr(x, "get") else None
+    if mask is None or mask.shape != features.shape[:2]:
+        return features.mean(1)
+    weights = mask.to(features)[..., None]
+    return (features * weights).sum(1) / weights.sum(1)
