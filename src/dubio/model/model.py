@@ -1,13 +1,14 @@
 """A network and a likelihood: the thing that is trained, predicts, and is saved."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from dubio import storage
 from dubio._base import batches
+from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.checks import as_tensor, check_finite
 from dubio._base.output import PathLike
@@ -18,7 +19,7 @@ from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import output_axis
 from dubio.likelihoods.foreign import FromLayer
 from dubio.model import saving
-from dubio.model.opinions import Opinions, Output, gather
+from dubio.model.opinions import Opinions, Output, gather, mean_of
 from dubio.nn import context, roles
 from dubio.nn.modes import hooked, in_mode
 from dubio.predictive import ClassPredictive, Predictive
@@ -50,7 +51,9 @@ class Model(nn.Module):
             )
         if draws < 2:
             raise ValueError(f"draws must be at least 2; got {draws!r}")
-        self.network, self.likelihood, self.draws = network, likelihood, draws
+        self.network = network
+        self.likelihood = likelihood
+        self.draws = draws
         self.conformal: Conformal | None = None
         self.temperature = 1.0
         self._terminal = _terminals(network) if isinstance(likelihood, FromLayer) else []
@@ -62,14 +65,10 @@ class Model(nn.Module):
         self._unstarted = [m for m in layers if isinstance(m, roles.StartsFromData)]
 
     @property
-    def is_variational(self) -> bool:
-        return bool(self._penalised)
-
-    @property
     def resists_overfitting(self) -> bool:
         """Whether its KL penalty does the work of early stopping."""
         weights = (m for m in self.modules() if isinstance(m, roles.WeightDistribution))
-        return self.is_variational and not any(m.limits_noise() for m in weights)
+        return bool(self._penalised) and not any(m.limits_noise() for m in weights)
 
     @property
     def needs_start(self) -> bool:
@@ -107,7 +106,7 @@ class Model(nn.Module):
             raise ValueError(f"n_train is the number of training rows; got {n_train!r}")
         if self._unstarted:
             self.start(x, y)
-        state = context.Pass(y=y)
+        state = context.Pass(y=y, total_rows=context.current().total_rows)
         output = self(x, state)
         if isinstance(output, Latent):
             losses = -self.likelihood.expected_log_prob(output, y)
@@ -139,7 +138,8 @@ class Model(nn.Module):
 
     def opinions(self, draws: int | None = None, seed: int = 0) -> Opinions:
         """A function from a batch to every opinion's output, with the same draws for each batch."""
-        return Opinions(self, self._random, draws or self.draws, seed, self._fused, self.anchor())
+        shared = context.Draws(draws or self.draws, seed, stacked=self._fused)
+        return Opinions(self, self._random, shared, self.anchor())
 
     def outputs(self, x: Inputs, batch_size: int = 1024) -> Output:
         """Every opinion's raw output, in evaluation mode and a batch at a time."""
@@ -167,45 +167,46 @@ class Model(nn.Module):
         seed = torch.Generator().seed() if seed is None else seed
         output = self.opinions(n, seed)(x)
         with private_randomness(seed, self.anchor().device), torch.no_grad():
-            if isinstance(output, Latent):
-                if output.jointly is None:
-                    raise ValueError(
-                        "joint draws need a network with no random layer before its GP"
-                    )
+            if isinstance(output, Latent) and output.jointly is not None:
                 output = output.jointly(n)
+            if isinstance(output, Latent):
+                raise ValueError("joint draws need a network with no random layer before its GP")
             if len(output) != n:
                 output = output[torch.randint(len(output), (n,))]
         return self.predictive(output).members
 
-    def calibrate(self, x: Inputs, y: Any = None, *, temperature: bool = False) -> Self:
+    def calibrate(
+        self, x: Inputs, y: TensorLike | None = None, *, temperature: bool = False
+    ) -> Self:
         """Score rows that training never saw, for `predict_interval` and `predict_set`.
 
         With `temperature`, a random half of the rows first rescales a classifier's logits.
         """
-        output, y = (
-            (self.outputs(x), as_tensor(y)) if y is not None else self.outputs_and_targets(x)
-        )
+        if y is None:
+            opinions = self.opinions()
+            pairs = [(opinions(inputs), targets) for inputs, targets in batches.pairs(x)]
+            output = gather([outputs for outputs, _ in pairs])
+            y = torch.cat([targets for _, targets in pairs])
+        else:
+            output = self.outputs(x)
+        y = as_tensor(y)
+        predictive = self.predictive(output)
         if temperature:
-            raw = self.predictive(output)
-            if not isinstance(raw, ClassPredictive):
+            if not isinstance(predictive, ClassPredictive):
                 raise ValueError("temperature scaling is for classes")
             with private_randomness(0):
                 first, rest = torch.randperm(len(y)).tensor_split(2)
-            positions, weights = raw.positions(y)[first], torch.ones(len(first))
-            self.temperature *= rescaling.fit_temperature(raw[first], positions, weights)
-            self.conformal = Conformal.fit(self.predictive(output)[rest], y[rest])
-        else:
-            self.conformal = Conformal.fit(self.predictive(output), y)
+            positions = predictive.positions(y)[first]
+            weights = torch.ones(len(first))
+            self.temperature *= rescaling.fit_temperature(predictive[first], positions, weights)
+            predictive, y = self.predictive(output)[rest], y[rest]
+        self.conformal = Conformal.fit(predictive, y)
         return self
-
-    def outputs_and_targets(self, loader: Any) -> tuple[Output, Tensor]:
-        opinions = self.opinions()
-        outputs, targets = zip(*((opinions(x), y) for x, y in batches.pairs(loader)), strict=True)
-        return gather(outputs), torch.cat(targets)
 
     def predict_interval(self, x: Inputs, level: float = 0.9, *, side: Side = "both") -> Tensor:
         """`[N, 2]` or `[N, D, 2]`. Covers a new row's outcome with probability `level` or more."""
-        conformal, predictive = self._calibrated(), self.predict(x)
+        conformal = self._calibrated()
+        predictive = self.predict(x)
         return conformal.interval(predictive, level, side).to(predictive.dtype)
 
     def predict_set(self, x: Inputs, level: float = 0.9) -> Tensor:
@@ -223,8 +224,7 @@ class Model(nn.Module):
     def check_targets(self, x: Inputs, y: Tensor) -> None:
         """Refuse outcomes that the likelihood cannot give. One row of `x` is enough."""
         check_finite("y", y)
-        output = self.opinions(2)(batches.take(x, slice(2)))
-        raw = output.mean if isinstance(output, Latent) else output
+        raw = mean_of(self.opinions(2)(batches.take(x, slice(2))))
         self.likelihood.check_support(raw, y)
         self.likelihood.check_targets(y, raw.shape[output_axis(raw)])
 

@@ -14,7 +14,8 @@ class CentreLoss(nn.Module):
 
     def __init__(self, n_features: int, n_classes: int, *, strength: float = 0.1) -> None:
         super().__init__()
-        self.centres, self.strength = nn.Parameter(torch.zeros(n_classes, n_features)), strength
+        self.centres = nn.Parameter(torch.zeros(n_classes, n_features))
+        self.strength = strength
 
     def penalty(self, features: Tensor, y: Tensor) -> Tensor:
         return self.strength * (features - self.centres[y.flatten().long()]).square().mean()

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,28 +16,33 @@ from torch import Tensor, nn
 
 from dubio._base import distributed
 
-_SCRAMBLE = 0x5851F42D4C957F2D
+_SCRAMBLE = 0x5851F42D4C957F2D  # The multiplier of Knuth's 64-bit congruential generator.
+_IMAGE_COST = 6  # Images count several times over, because the layers after them add channels.
 
 
 @dataclass
 class Pass:
     """A `terminal` distribution layer serves as the likelihood, and so hands its input on.
 
-    In training, layers may read `y` and add to `penalties`, each a mean over the rows.
+    In training, layers may read `y` and add to `penalties`, each a mean over the rows. This
+    process's rows are every n-th of a batch of `total_rows`.
     """
 
     terminal: Sequence[nn.Module] = ()
     y: Tensor | None = None
     penalties: list[Tensor] = field(default_factory=list)
+    total_rows: int | None = None
     draws: "Draws | None" = None
 
 
 @dataclass
 class Draws:
+    """`shared` holds all that each layer drew, and `own` its part for the draw at `index`."""
+
     count: int
     seed: int
-    shared: dict[nn.Module, Tensor]
-    stacked: bool = False
+    stacked: bool
+    shared: dict[nn.Module, Tensor] = field(default_factory=dict)
     n_rows: int = 0
     own: dict[nn.Module, Tensor] = field(default_factory=dict)
     index: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.long))
@@ -48,37 +52,38 @@ class Draws:
 
     def note_size(self, values: Tensor) -> None:
         """Record a tensor that differs between draws, so that later passes can fit the cache."""
-        # Images count several times over, because the layers after them add channels.
-        per_row = values.numel() // max(self.n_rows, 1) * (6 if values.ndim >= 4 else 1)
-        self.widest = max(self.widest, per_row)
+        self.widest = max(self.widest, row_cost(values, self.n_rows))
 
     def uniform(self, shape: torch.Size, like: Tensor) -> Tensor:
         """Noise for a tensor of this shape, the same for every row and for any padding."""
         self.calls += 1
-        n_rows = max(self.n_rows, 1)
-        # Rows come second after members, or after time. Heads may be folded in with the rows.
-        second = len(shape) > 2 and (self.stacked or (shape[0] % n_rows and shape[1] == n_rows))
-        axis, each = (1, 1) if second else (0, 1 if shape[0] % n_rows else shape[0] // n_rows)
         self.note_size(like)
-        key: Any = 0
-        for dim, size in enumerate(shape):
-            own = max(each, 1) if dim == axis else size
+        # Rows come second after members, or after time. Heads may be folded in with the rows.
+        per_row, remainder = divmod(shape[0], max(self.n_rows, 1))
+        after_time = len(shape) > 2 and remainder > 0 and shape[1] == self.n_rows
+        periods = list(shape)
+        if after_time or (len(shape) > 2 and self.stacked):
+            periods[1] = 1
+        else:
+            periods[0] = 1 if remainder else max(per_row, 1)
+        key = torch.zeros((), dtype=torch.long, device=like.device)
+        for dim, (size, period) in enumerate(zip(shape, periods, strict=True)):
             # NumPy draws the tables, because under vmap torch would draw one for each draw.
-            words = np.random.PCG64([self.seed, self.calls, dim]).random_raw((own, self.count))
+            words = np.random.PCG64([self.seed, self.calls, dim]).random_raw((period, self.count))
             table = torch.from_numpy(words.view(np.int64)).to(like.device)
             column = table.index_select(1, self.index[None])[:, 0]
-            column = column.repeat(size // own) if dim == axis and own > 1 else column
+            column = column.repeat(size // period) if 1 < period < size else column
             key = key ^ column.reshape(-1, *[1] * (len(shape) - 1 - dim))
+        # The top 23 bits of the hash, which float32 holds exactly.
         bits = ((key ^ (key >> 29)) * _SCRAMBLE >> 41) + (1 << 22)
         return (bits.to(torch.promote_types(like.dtype, torch.float32)) + 0.5) / (1 << 23)
 
-    def run(
-        self, forward: Callable[[], tuple[Tensor, ...]], n_rows: int, device: Any
-    ) -> list[Tensor]:
+    def run(self, forward: Callable[[], tuple[Tensor, ...]], device: torch.device) -> list[Tensor]:
         """The results of `forward`, each with the draws on a new first axis."""
 
         def one(index: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
-            self.index, self.calls, self.n_rows = index, 0, n_rows
+            self.index = index
+            self.calls = 0
             self.own = dict(zip(self.shared, own, strict=True))
             return forward()
 
@@ -89,6 +94,10 @@ class Draws:
             except RuntimeError:  # Branching on values, or writing in place, needs a loop.
                 self.vectorised = False
         return [torch.stack(parts) for parts in zip(*map(one, *each), strict=True)]
+
+
+def row_cost(values: Tensor, n_rows: int) -> int:
+    return values.numel() // max(n_rows, 1) * (_IMAGE_COST if values.ndim >= 4 else 1)
 
 
 _CURRENT: ContextVar[Pass | None] = ContextVar("dubio_pass", default=None)
@@ -107,22 +116,10 @@ def during(state: Pass) -> Iterator[Pass]:
         _CURRENT.reset(token)
 
 
-_WHOLE_BATCH: ContextVar[int | None] = ContextVar("dubio_whole_batch", default=None)
-
-
-@contextmanager
-def among(n_rows: int) -> Iterator[None]:
-    """Say that this process's rows are every n-th of a batch of `n_rows`."""
-    token = _WHOLE_BATCH.set(n_rows if distributed.world_size() > 1 else None)
-    try:
-        yield
-    finally:
-        _WHOLE_BATCH.reset(token)
-
-
 def row_noise(shape: Sequence[int], like: Tensor) -> Tensor:
     """Standard normal noise for each row, the same however a batch is split among processes."""
-    whole, rank, world = _WHOLE_BATCH.get(), distributed.rank(), distributed.world_size()
-    if whole is None or len(range(rank, whole, world)) != shape[0]:
+    total = current().total_rows
+    rank, world = distributed.rank(), distributed.world_size()
+    if total is None or world == 1 or len(range(rank, total, world)) != shape[0]:
         return torch.randn(shape, dtype=like.dtype, device=like.device)
-    return torch.randn([whole, *shape[1:]], dtype=like.dtype, device=like.device)[rank::world]
+    return torch.randn([total, *shape[1:]], dtype=like.dtype, device=like.device)[rank::world]

@@ -14,6 +14,8 @@ from dubio.nn import context
 from dubio.nn.roles import DistributionLayer
 from dubio.predictive.foreign import GAUSSIANS, unwrapped
 
+_KL_DRAWS = 8  # Where the KL has no closed form: more give a steadier gradient, and a slower step.
+
 
 class VariableLayer(nn.Module):
     """A tensor that ignores its input. `value` is its start, or its size if it starts at zero."""
@@ -23,7 +25,7 @@ class VariableLayer(nn.Module):
         start = value.detach().clone() if isinstance(value, Tensor) else torch.zeros(value)
         self.value = nn.Parameter(start, requires_grad=trainable)
 
-    def forward(self, x: Any = None) -> Tensor:
+    def forward(self, x: object = None) -> Tensor:
         return self.value
 
 
@@ -38,17 +40,18 @@ class DistributionLambda(DistributionLayer):
         self, make: Callable[[Tensor], Distribution], *, prior: Distribution | None = None
     ) -> None:
         super().__init__()
-        self.make, self.prior = make, prior
+        self.make = make
+        self.prior = prior
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor | Distribution:
         state = context.current()
         if self in state.terminal:
             return x
         distribution = self.distribution(x)
         if self.prior is not None and state.y is not None:
             state.penalties.append(divergence(distribution, self.prior) / len(x))
-        kind: Any = type(distribution)
-        usable: Any = object.__new__(_usable_as_tensor(kind))
+        kind: type = type(distribution)
+        usable = object.__new__(_usable_as_tensor(kind))
         vars(usable).update(vars(distribution), _plain=distribution)
         return usable
 
@@ -73,7 +76,7 @@ def divergence(posterior: Distribution, prior: Distribution) -> Tensor:
     if posterior.event_shape == prior.event_shape:
         with suppress(NotImplementedError):
             return distributions.kl_divergence(posterior, prior).sum()
-    draws = posterior.rsample((8,))
+    draws = posterior.rsample((_KL_DRAWS,))
     return (posterior.log_prob(draws).sum() - prior.log_prob(draws).sum()) / len(draws)
 
 
@@ -94,11 +97,11 @@ def _draw(distribution: Distribution) -> Tensor:
             f"{type(distribution).__name__} has no reparameterised draws, so gradients cannot pass "
             "through it; it can only end a network"
         )
-    draws, inner = context.current().draws, unwrapped(distribution)
+    draws = context.current().draws
     if draws is not None:
-        shape = inner.batch_shape + inner.event_shape
+        inner = unwrapped(distribution)
         like = next(value for value in vars(inner).values() if isinstance(value, Tensor))
-        uniform = draws.uniform(shape, like)
+        uniform = draws.uniform(inner.batch_shape + inner.event_shape, like)
         if isinstance(inner, GAUSSIANS[1:]):
             return inner.loc + (inner.scale_tril @ torch.special.ndtri(uniform)[..., None])[..., 0]
         with suppress(NotImplementedError):
@@ -121,7 +124,7 @@ class _AsTensor:
         args, kwargs = map_aggregate(given, lambda v: v.value if isinstance(v, _AsTensor) else v)
         return function(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
         return getattr(self.value, name)
@@ -129,7 +132,7 @@ class _AsTensor:
     def expand(self, *args: Any, **kwargs: Any) -> Distribution:
         return self._plain.expand(*args, **kwargs)
 
-    def _on_value(self, name: str, *args: Any) -> Any:
+    def _on_value(self, name: str, *args: object) -> object:
         return getattr(self.value, name)(*args)
 
 
@@ -137,7 +140,7 @@ _OPERATORS = "add radd sub rsub mul rmul truediv matmul rmatmul neg pow getitem 
 
 
 @cache
-def _usable_as_tensor(kind: type) -> type:
+def _usable_as_tensor(kind: type) -> type[Distribution]:
     names = (f"__{name}__" for name in _OPERATORS.split())
     operators = {name: partialmethod(_AsTensor._on_value, name) for name in names}
     return type(kind.__name__, (_AsTensor, kind), operators)

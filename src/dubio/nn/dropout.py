@@ -11,9 +11,12 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from dubio._base import batches
 from dubio.nn import context
+from dubio.nn.context import Draws
 from dubio.nn.modes import in_mode
 from dubio.nn.roles import RandomLayer, Wrapper
 from dubio.storage import storable
+
+_SELU_FLOOR = -1.7580993408473766
 
 
 class MCDropout(RandomLayer):
@@ -41,11 +44,7 @@ class WithDropout(RandomLayer, Wrapper):
         super().__init__()
         self.network = network
 
-    @classmethod
-    def around(cls, network: nn.Module) -> "WithDropout":
-        return cls(network)
-
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: batches.Inputs) -> Tensor:
         draws = context.current().draws
         if draws is None:
             return batches.call(self.network, x)
@@ -65,7 +64,7 @@ class WithDropout(RandomLayer, Wrapper):
 
 
 def _drop(
-    draws: context.Draws, input: Tensor, p: float = 0.5, *_: Any, channels: bool = False, **__: Any
+    draws: Draws, input: Tensor, p: float = 0.5, *_: bool, channels: bool = False, **__: bool
 ) -> Tensor:
     if p == 0:
         return input
@@ -73,17 +72,16 @@ def _drop(
     return input * ((draws.uniform(shape, input) >= p) / max(1 - p, 1e-12)).to(input.dtype)
 
 
-def _drop_alpha(draws: context.Draws, input: Tensor, p: float = 0.5, *_: Any, **__: Any) -> Tensor:
-    """Dropout that keeps the mean and variance of SELU activations."""
+def _drop_alpha(draws: Draws, input: Tensor, p: float = 0.5, *_: bool, **__: bool) -> Tensor:
+    """Dropout that keeps the mean and variance of SELU activations (Klambauer et al. 2017)."""
     if p == 0:
         return input
-    floor = -1.7580993408473766
-    dropped = input.where(draws.uniform(input.shape, input) >= p, floor)
-    return (dropped - p * floor) / ((1 - p) * (1 + p * floor**2)) ** 0.5
+    dropped = input.where(draws.uniform(input.shape, input) >= p, _SELU_FLOOR)
+    return (dropped - p * _SELU_FLOOR) / ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** 0.5
 
 
 def _attend(
-    draws: context.Draws,
+    draws: Draws,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -107,7 +105,7 @@ def _attend(
 class _SharedMasks(TorchFunctionMode):
     """Replaces torch's dropout functions by ones whose masks all rows share."""
 
-    def __init__(self, draws: context.Draws) -> None:
+    def __init__(self, draws: Draws) -> None:
         super().__init__()
         by_channel = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
         self.replacements: dict[object, Callable[..., Tensor]] = {

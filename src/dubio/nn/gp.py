@@ -11,6 +11,12 @@ from dubio.kernels import RBF, Kernel
 from dubio.nn.roles import StartsFromData
 from dubio.predictive.latent import Latent
 
+_POINT_UNIT = 4  # In gaps between inducing points: larger lets them move faster, and less finely.
+_START_VARIANCE = 2.0  # Of the kernel: wide enough for logits, yet not saturating them.
+_START_LOG_NOISE = -2  # Low, so that the search first tries to explain the targets as signal.
+_SCALE_LOG_STD = -2  # The outputs for the noise's scale start nearly certain, lest it swing.
+_HYPERPRIOR_PRECISION = 0.3  # Higher holds the kernel nearer its start, and underfits more.
+
 
 class VariationalGaussianProcess(StartsFromData):
     """`[N, n_in]` to a Gaussian belief about `[N, n_out]` outputs. It ends a network.
@@ -40,34 +46,30 @@ class VariationalGaussianProcess(StartsFromData):
         self.lower = nn.Parameter(torch.zeros(n_out, inducing, inducing))
         self.log_std = nn.Parameter(torch.full((n_out, inducing), -1.0))
         # The data's units live in buffers, so that every parameter is of order one.
-        for name, size, value in [
-            ("centre", n_in, 0),
-            ("spread", n_in, 1),
-            ("level", n_out, 0),
-            ("gain", n_out, 1),
-        ]:
-            self.register_buffer(name, torch.full((size,), value, dtype=torch.float64))
+        self.register_buffer("centre", torch.zeros(n_in, dtype=torch.float64))
+        self.register_buffer("spread", torch.ones(n_in, dtype=torch.float64))
+        self.register_buffer("level", torch.zeros(n_out, dtype=torch.float64))
+        self.register_buffer("gain", torch.ones(n_out, dtype=torch.float64))
         self.register_buffer("started", torch.tensor(False))
         self._checked = False
 
     def forward(self, x: Tensor) -> Latent:
-        if x.ndim != 2 or x.shape[1] != len(self.centre):
-            raise ValueError(
-                f"the layer takes rows of {len(self.centre)} inputs; got {list(x.shape)}"
-            )
+        n_in = len(self.centre)
+        if x.ndim != 2 or x.shape[1] != n_in:
+            raise ValueError(f"the layer takes rows of {n_in} inputs; got {list(x.shape)}")
         if self.training and not self._checked:
             self.start(x, None)
         rows, points = x.double(), self.inducing_points
-        whitened = solve_lower(
-            sparse.whitener(self.kernel, points, self.jitter), self.kernel(points, rows)
-        )
-        doubted = self.factor.double().mT @ whitened
-        missed = (self.kernel.diagonal(rows) - whitened.square().sum(0)).clamp(min=0)
+        prior_root = sparse.whitener(self.kernel, points, self.jitter)
+        whitened = solve_lower(prior_root, self.kernel(points, rows))
+        # The variance is the inducing values' own, and the residual that they do not determine.
+        root = self.factor.double().mT @ whitened
+        residual = (self.kernel.diagonal(rows) - whitened.square().sum(0)).clamp(min=0)
         mean = self.level + self.gain * (self.offset + (self.mean.double() @ whitened).T)
-        std = self.gain * (missed + doubted.square().sum(1) + 1e-20).sqrt().T
+        std = self.gain * (residual + root.square().sum(1) + 1e-20).sqrt().T
 
         def jointly(n: int) -> Tensor:
-            covariance = self.kernel(rows, rows) - whitened.T @ whitened + doubted.mT @ doubted
+            covariance = self.kernel(rows, rows) - whitened.T @ whitened + root.mT @ root
             return (mean + self.gain * gaussian_draws(covariance, n).mT).to(x)
 
         return Latent(mean.to(x), std.to(x), jointly=jointly)
@@ -85,6 +87,7 @@ class VariationalGaussianProcess(StartsFromData):
         squares = self.factor.square().sum() + self.mean.square().sum()
         return (squares - self.mean.numel()) / 2 - self.log_std.sum()
 
+    @torch.no_grad()
     def start(self, x: Tensor, y: Tensor | None) -> Tensor | None:
         """Fit the layer roughly to its first rows, once. Returns the noise left in each target.
 
@@ -93,37 +96,45 @@ class VariationalGaussianProcess(StartsFromData):
         self._checked = True
         if self.started:
             return None
-        with torch.no_grad():
-            x, count = x.double(), len(self.points)
-            self.started.fill_(True)
-            self.centre.copy_(x.mean(0))
-            self.spread.copy_(spread_of(x) / count ** (1 / x.shape[1]) * 4)
-            self.kernel.adapt(spread_of(x), 2.0)
-            noise = None if y is None else self._regress(x, y.double())
-            if noise is None:
-                self.points.copy_((sparse.inducing_points(x, count) - self.centre) / self.spread)
-            return noise
+        x = x.double()
+        self.started.fill_(True)
+        self.centre.copy_(x.mean(0))
+        self.spread.copy_(spread_of(x) / len(self.points) ** (1 / x.shape[1]) * _POINT_UNIT)
+        self.kernel.adapt(spread_of(x), _START_VARIANCE)
+        if y is not None:
+            return self._regress(x, y.double())
+        self._place_points(x)
+        return None
+
+    def _place_points(self, x: Tensor) -> Tensor:
+        points = sparse.inducing_points(x, len(self.points))
+        self.points.copy_((points - self.centre) / self.spread)
+        return points
 
     def start_scales(self, raw: Tensor, noise: Tensor) -> None:
         self.level[len(noise) :] = raw
         self.gain[len(noise) :] = noise.clamp(min=1)
 
     def _regress(self, x: Tensor, y: Tensor) -> Tensor:
-        """Hyperparameters by the collapsed bound, and the inducing values at their optimum."""
-        n_targets, std = y.shape[1], y.std(0, correction=0)
-        self.level[:n_targets], self.gain[:n_targets] = y.mean(0), std.where(std > 0, 1)
-        y, even = (y - self.level[:n_targets]) / self.gain[:n_targets], torch.ones_like(y[:, 0])
+        """The kernel by the collapsed bound (Titsias 2009), and the optimal inducing values."""
+        n_targets = y.shape[1]
+        std = y.std(0, correction=0)
+        self.level[:n_targets] = y.mean(0)
+        self.gain[:n_targets] = std.where(std > 0, 1)
+        y = (y - self.level[:n_targets]) / self.gain[:n_targets]
+        even = torch.ones_like(y[:, 0])
         prior = Prior(x, y[:, 0], self.kernel, "zero")
         prior.scale.fill_(1)
-        prior.log_noise.fill_(-2)
-        sparse.fit_prior(prior, x, y[:, 0], even, len(self.points), prior_precision=0.3)
+        prior.log_noise.fill_(_START_LOG_NOISE)
+        count = len(self.points)
+        sparse.fit_prior(prior, x, y[:, 0], even, count, prior_precision=_HYPERPRIOR_PRECISION)
         self.kernel.load_state_dict(prior.kernel.state_dict())
-        points = sparse.inducing_points(x, len(self.points))
-        self.points.copy_((points - self.centre) / self.spread)
-        self.log_std[n_targets:] = -2
+        points = self._place_points(x)
+        self.log_std[n_targets:] = _SCALE_LOG_STD
         for target, values in enumerate(y.T):
             _, mean, covariance, _ = sparse.whitened_posterior(prior, points, x, values, even)
             factor = torch.linalg.cholesky(covariance)
-            self.mean[target], self.log_std[target] = mean, factor.diagonal().log()
+            self.mean[target] = mean
+            self.log_std[target] = factor.diagonal().log()
             self.lower[target] = (factor / factor.diagonal()).tril(-1)
         return prior.noise_variance.sqrt() * self.gain[:n_targets]

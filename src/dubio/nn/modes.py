@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 @contextmanager
@@ -21,7 +20,7 @@ def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
 
 @contextmanager
 def hooked(
-    layers: Iterable[nn.Module], hook: Callable[..., Any], *, before: bool = False
+    layers: Iterable[nn.Module], hook: Callable[..., Tensor | None], *, before: bool = False
 ) -> Iterator[None]:
     """Call `hook` after each of these layers runs, or `before`."""
     with ExitStack() as stack:

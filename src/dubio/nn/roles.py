@@ -33,7 +33,7 @@ class Stacked(nn.Module):
 
 
 class Penalised(Protocol):
-    """Any layer with this method, a user's own too. Its KL divergence joins the loss."""
+    """Every layer with this method, a user's own too. Its KL divergence joins the loss."""
 
     def kl(self) -> Tensor: ...
 
@@ -62,7 +62,7 @@ class StartsFromData(nn.Module, ABC):
         """Start the outputs that follow the means at `raw`, which stands for this noise."""
 
 
-class Wrapper(nn.Module, ABC):
+class Wrapper(nn.Module):
     """What dubio builds around a user's network. A file records its tag and `options`."""
 
     needs_network = True
@@ -72,6 +72,6 @@ class Wrapper(nn.Module, ABC):
         return {}
 
     @classmethod
-    @abstractmethod
     def around(cls, network: Any) -> nn.Module:
         """An empty one of these, around the user's architecture. It also takes the `options`."""
+        return cls(network)

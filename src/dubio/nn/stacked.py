@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, fx, nn
@@ -55,28 +55,27 @@ class _Ensemble(Stacked, Wrapper):
         return {"members": self.members}
 
     @classmethod
-    def around(cls, network: Any, members: int = 2) -> Stacked:
-        return stack(network if isinstance(network, list | tuple) else [network] * members)
+    def around(cls, network: nn.Module | Sequence[nn.Module], members: int = 2) -> Stacked:
+        return stack([network] * members if isinstance(network, nn.Module) else network)
 
 
 @storable("wrapper.members")
 class Members(_Ensemble):
-    """Any networks, run in turn."""
+    """Networks of any kind, run in turn."""
 
     def __init__(self, networks: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.networks, self.members = nn.ModuleList(networks), len(networks)
+        self.networks = nn.ModuleList(networks)
+        self.members = len(networks)
 
     def separate_networks(self) -> Sequence[nn.Module]:
         return list(self.networks)
 
-    def forward(self, x: Any) -> Tensor | Latent:
+    def forward(self, x: batches.Inputs) -> Tensor | Latent:
         outputs = [batches.call(network, x) for network in self.networks]
-        if isinstance(outputs[0], Latent):
-            return Latent(
-                torch.stack([o.mean for o in outputs]), torch.stack([o.std for o in outputs])
-            )
-        return torch.stack(outputs)
+        if not isinstance(outputs[0], Latent):
+            return torch.stack(outputs)
+        return Latent(torch.stack([o.mean for o in outputs]), torch.stack([o.std for o in outputs]))
 
 
 @storable("wrapper.fused")
@@ -85,7 +84,8 @@ class Fused(_Ensemble):
 
     def __init__(self, layers: nn.Module, members: int) -> None:
         super().__init__()
-        self.layers, self.members = layers, members
+        self.layers = layers
+        self.members = members
 
     def forward(self, x: Tensor) -> Tensor:
         # Every layer acts on the last axis, so any others can ride along with the rows.
@@ -106,10 +106,11 @@ def stack(networks: Sequence[nn.Module]) -> Stacked:
     if len(descriptions) > 1 or None in descriptions or isinstance(copies[0], nn.Linear):
         return Members(copies)
     fused = fx.symbolic_trace(copies[0])
-    for name, layer in list(fused.named_modules()):
-        if isinstance(layer, nn.Linear):
-            layers: list[Any] = [network.get_submodule(name) for network in copies]
-            fused.add_submodule(name, StackedLinear.of(layers))
+    for name, _ in list(fused.named_modules()):
+        layers = [network.get_submodule(name) for network in copies]
+        linears = [layer for layer in layers if isinstance(layer, nn.Linear)]
+        if linears:
+            fused.add_submodule(name, StackedLinear.of(linears))
     return Fused(fused, len(copies))
 
 
@@ -141,8 +142,6 @@ def _ignores_leading_axes(node: fx.Node, traced: fx.GraphModule) -> bool:
         return type(layer) in _ELEMENTWISE_LAYERS
     if node.op in ("call_function", "call_method"):
         name = str(getattr(node.target, "__name__", node.target))
-        ours = node.op == "call_method" or any(
-            node.target is getattr(home, name, None) for home in (torch, functional, operator)
-        )
-        return ours and name in _ELEMENTWISE_FUNCTIONS
+        known = [getattr(home, name, None) for home in (torch, functional, operator)]
+        return name in _ELEMENTWISE_FUNCTIONS and (node.op == "call_method" or node.target in known)
     return node.op in ("placeholder", "output")

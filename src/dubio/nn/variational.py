@@ -1,6 +1,7 @@
 """Layers with uncertain weights (Blundell et al. 2015). `fit` weighs their KL divergence."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,14 +13,17 @@ from dubio.nn import context
 from dubio.nn.roles import RandomLayer
 from dubio.nn.weights import Factory, Gaussian, WeightPrior, is_wide, posterior_from
 
+PriorChoice = str | float | Factory
+
+_NARROW_START = 0.1  # Small layers start near zero: a large slope on raw inputs is slow to unlearn.
 # These read their children's weights directly, and so would bypass a variational layer.
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+_GEOMETRY = ("stride", "dilation", "groups")
+_CONV_OPTIONS = ("in_channels", "out_channels", "kernel_size", "padding", "padding_mode")
 
 
 class _Variational(RandomLayer):
-    def __init__(
-        self, start: Tensor, prior: str | float | Factory, posterior: str | Factory
-    ) -> None:
+    def __init__(self, start: Tensor, prior: PriorChoice, posterior: str | Factory) -> None:
         super().__init__()
         self.posterior = posterior_from(posterior, start, limited=prior == "auto")
         limited = prior == "auto" and is_wide(start.shape, Gaussian.max_narrow_weights)
@@ -29,12 +33,7 @@ class _Variational(RandomLayer):
         return self.prior.divergence_of(self.posterior)
 
     def draw(self, count: int) -> Tensor:
-        posterior = self.posterior
-        return (
-            posterior.even_draws(count)
-            if isinstance(posterior, Gaussian)
-            else posterior.draw(count)
-        )
+        return self.posterior.even_draws(count)
 
     def _weights(self) -> Tensor:
         """One draw, shared by all rows."""
@@ -42,7 +41,8 @@ class _Variational(RandomLayer):
         return self.posterior.draw(1)[0] if draws is None else draws.own[self]
 
     def _noted(self, output: Tensor) -> Tensor:
-        if (draws := context.current().draws) is not None:
+        draws = context.current().draws
+        if draws is not None:
             draws.note_size(output)
         return output
 
@@ -64,16 +64,17 @@ class DenseVariational(_Variational):
         n_in: int,
         n_out: int,
         *,
-        prior: str | float | Factory = "auto",
+        prior: PriorChoice = "auto",
         posterior: str | Factory = "auto",
         bias: bool = True,
         members: int | None = None,
     ) -> None:
-        shape = [*([] if members is None else [members]), n_in + bias, n_out]
-        # Small layers start near zero: a large random slope on raw inputs is slow to unlearn.
-        bound = n_in**-0.5 * (0.1 if n_out <= 2 else 1)
-        super().__init__(torch.empty(shape).uniform_(-bound, bound), prior, posterior)
-        self.n_in, self.n_out, self.has_bias = n_in, n_out, bias
+        matrix = (n_in + int(bias), n_out)
+        start = torch.empty(matrix if members is None else (members, *matrix))
+        bound = n_in**-0.5 * (_NARROW_START if n_out <= 2 else 1)
+        super().__init__(start.uniform_(-bound, bound), prior, posterior)
+        self.n_in, self.n_out = n_in, n_out
+        self.has_bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.n_in:
@@ -95,30 +96,29 @@ class Conv2dVariational(_Variational):
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Any,
+        kernel_size: int | tuple[int, int],
         *,
-        prior: str | float | Factory = "auto",
+        prior: PriorChoice = "auto",
         posterior: str | Factory = "mean_field",
         **options: Any,
     ) -> None:
         plain = nn.Conv2d(in_channels, out_channels, kernel_size, **options)
         super().__init__(_as_matrix(plain), prior, posterior)
-        self.kernel_shape, self.has_bias = plain.weight.shape, plain.bias is not None
+        self.kernel_shape = plain.weight.shape
+        self.has_bias = plain.bias is not None
         self._pad = None
         if plain.padding_mode != "zeros":
             self._pad = partial(functional.pad, pad=_margins(plain), mode=plain.padding_mode)
         padding = plain.padding if self._pad is None else 0
-        geometry = {name: getattr(plain, name) for name in ("stride", "dilation", "groups")}
+        geometry = {name: getattr(plain, name) for name in _GEOMETRY}
         self._convolve = partial(functional.conv2d, padding=padding, **geometry)
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and type(self.posterior) is Gaussian):
             return self._noted(self._with(x, self._weights()))
         mean = self._with(x, self.posterior.mean)
-        variance = self._with(x.square(), self.posterior.variances)
-        return torch.addcmul(
-            mean, variance.clamp(min=1e-16).sqrt(), context.row_noise(mean.shape, mean)
-        )
+        std = self._with(x.square(), self.posterior.variances).clamp(min=1e-16).sqrt()
+        return torch.addcmul(mean, std, context.row_noise(mean.shape, mean))
 
     def _with(self, x: Tensor, matrix: Tensor) -> Tensor:
         kernel = matrix[: self.kernel_shape[1:].numel()].T.reshape(self.kernel_shape)
@@ -137,7 +137,7 @@ def _margins(layer: nn.Conv2d) -> list[int]:
 
 
 def variational(
-    network: nn.Module, *, prior: str | float | Factory = "auto", posterior: str = "mean_field"
+    network: nn.Module, *, prior: PriorChoice = "auto", posterior: str = "mean_field"
 ) -> nn.Module:
     """A copy of `network` whose linear and convolution layers are variational, from its weights."""
     holder = nn.Sequential(copy.deepcopy(network))
@@ -150,31 +150,28 @@ def variational(
         if isinstance(parent, _READ_WEIGHTS) or (partly_frozen and not layer.weight.requires_grad):
             continue
         if layer not in twins:
-            twins[layer] = _twin(layer, prior=prior, posterior=posterior)
+            twins[layer] = _twin(layer, prior, posterior)
         holder.set_submodule(path, twins[layer])
     if not twins:
         raise ValueError("the network has no nn.Linear or nn.Conv2d layer to make variational")
     return holder[0]
 
 
-def _twin(layer: Any, **options: Any) -> _Variational:
-    options["bias"] = layer.bias is not None
-    twin: _Variational
+def _twin(layer: nn.Linear | nn.Conv2d, prior: PriorChoice, posterior: str) -> _Variational:
+    build: Callable[..., _Variational]
+    if isinstance(layer, nn.Linear):
+        build = partial(DenseVariational, layer.in_features, layer.out_features)
+    else:
+        options = {name: getattr(layer, name) for name in (*_CONV_OPTIONS, *_GEOMETRY)}
+        build = partial(Conv2dVariational, **options)
     with torch.random.fork_rng([]):
-        if isinstance(layer, nn.Linear):
-            twin = DenseVariational(layer.in_features, layer.out_features, **options)
-        else:
-            names = ("stride", "padding", "dilation", "groups", "padding_mode")
-            options |= {name: getattr(layer, name) for name in names}
-            twin = Conv2dVariational(
-                layer.in_channels, layer.out_channels, layer.kernel_size, **options
-            )
+        twin = build(prior=prior, posterior=posterior, bias=layer.bias is not None)
     assert isinstance(twin.posterior, Gaussian)
     twin.to(layer.weight).train(layer.training)
     twin.posterior.mean.data.copy_(_as_matrix(layer))
     return twin
 
 
-def _as_matrix(layer: Any) -> Tensor:
+def _as_matrix(layer: nn.Linear | nn.Conv2d) -> Tensor:
     bias = [] if layer.bias is None else [layer.bias[None]]
     return torch.cat([layer.weight.flatten(1).T, *bias]).detach()

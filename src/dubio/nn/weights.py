@@ -15,10 +15,11 @@ from dubio.nn.roles import WeightDistribution
 
 Factory = Callable[[int], nn.Module]
 
-_MAX_FULL = 64
-_RANK = 4
-_MAX_OWN_DRAWS = 1 << 18
-_HYPERPRIOR_ROWS = 2
+_MAX_FULL = 64  # Weights. A full covariance is the most faithful, but its size is their square.
+_RANK = 4  # More directions hold more correlations, and each costs one more product.
+_MAX_OWN_DRAWS = 1 << 18  # Rows times weights. A draw for each row lowers the gradient's variance.
+_HYPERPRIOR_WEIGHTS = 2  # More pull a learned prior's variance toward one.
+_SMALL_STD, _LARGE_STD = 0.05, 0.01  # Starting noise: more widens sooner, less fits the mean first.
 
 
 class WeightPosterior(WeightDistribution, ABC):
@@ -34,6 +35,9 @@ class WeightPosterior(WeightDistribution, ABC):
     def draw(self, count: int) -> Tensor:
         return self.distribution().rsample((count,)).reshape(count, *self.shape)
 
+    def even_draws(self, count: int) -> Tensor:
+        return self.draw(count)
+
     def times(self, x: Tensor) -> Tensor:
         """x @ weights, with weights drawn anew for each row where that is affordable."""
         rows = x.shape[:-1].numel()
@@ -47,7 +51,8 @@ class Gaussian(WeightPosterior):
 
     # Left free, a wide layer's independent noise grows until it drowns the signal (Coker et al.
     # 2022). A limit narrows the family of posteriors, so the loss is still a true bound.
-    max_relative_std, max_narrow_weights = 0.1, 64
+    max_relative_std = 0.1
+    max_narrow_weights = 64
     saved_settings = ("max_relative_std", "max_narrow_weights")
 
     def __init__(self, start: Tensor, std: float, limited: bool = False) -> None:
@@ -87,8 +92,7 @@ class Gaussian(WeightPosterior):
         return self.shape.numel()
 
     def draw(self, count: int) -> Tensor:
-        noise = row_noise([count, self.noise_size], self.mean)
-        return self.mean + self.spread(noise)
+        return self.mean + self.spread(row_noise([count, self.noise_size], self.mean))
 
     def even_draws(self, count: int) -> Tensor:
         """Draws in mirrored pairs. Enough of them match the covariance exactly."""
@@ -109,11 +113,10 @@ class Gaussian(WeightPosterior):
 class LowRank(Gaussian):
     """Covariance D (I + U U^T) D, with D diagonal."""
 
-    def __init__(self, start: Tensor, std: float, rank: int = _RANK) -> None:
+    def __init__(self, start: Tensor, std: float) -> None:
         super().__init__(start, std)
-        self.directions = nn.Parameter(
-            torch.randn(rank, start.numel()).to(start) / start.numel() ** 0.5
-        )
+        size = start.numel()
+        self.directions = nn.Parameter(torch.randn(_RANK, size).to(start) / size**0.5)
 
     @property
     def _scaled(self) -> Tensor:
@@ -195,7 +198,7 @@ def posterior_from(kind: str | Factory, start: Tensor, limited: bool) -> WeightP
     small = start.numel() <= _MAX_FULL
     if kind == "auto":
         kind = "full" if small and start.ndim == 2 else "mean_field"
-    std = (0.05 if small else 0.01) / start.shape[-2] ** 0.5
+    std = (_SMALL_STD if small else _LARGE_STD) / start.shape[-2] ** 0.5
     if kind == "mean_field":
         return Gaussian(start, std, limited)
     return (LowRank if kind == "low_rank" else Full)(start, std)
@@ -228,6 +231,6 @@ class WeightPrior(WeightDistribution):
             return squares.sum() / (2 * self.std**2) + size * math.log(self.std) - entropy
         # The best variance has a closed form. A few imagined weights of size one keep a small
         # layer from choosing zero, which would claim certainty.
-        count = posterior.shape[-2:].numel() + _HYPERPRIOR_ROWS
-        variance = (squares.sum((-2, -1)) + _HYPERPRIOR_ROWS) / count
+        count = posterior.shape[-2:].numel() + _HYPERPRIOR_WEIGHTS
+        variance = (squares.sum((-2, -1)) + _HYPERPRIOR_WEIGHTS) / count
         return count * variance.log().sum() / 2 + size / 2 - entropy

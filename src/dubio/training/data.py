@@ -1,43 +1,55 @@
 """Training rows, from tensors or a loader, as an endless stream of batches."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
 
 from dubio._base import batches, distributed
+from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.checks import as_tensor
 from dubio.model import Model
 from dubio.predictive.latent import Latent
 
-RawBatch = tuple[Inputs, Tensor, Tensor | None]
-# The last entry counts the batch's rows on all processes together.
-WeightedBatch = tuple[Inputs, Tensor, Tensor | None, int]
+_SAMPLE_ROWS = 4096  # More start a layer better, and more slowly.
+_MAX_DEVICE_BYTES = 1 << 30  # Rows kept on a GPU save a copy each step, and take the model's room.
+_LOADER_OPTIONS = ("batch_size", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
 
-_SAMPLE_ROWS = 4096
-_MAX_DEVICE_BYTES = 1 << 30
+
+class Batch(NamedTuple):
+    x: Inputs
+    y: Tensor
+    weight: Tensor | None = None
+
+    def take(self, rows: slice | Tensor) -> "Batch":
+        weight = None if self.weight is None else self.weight[rows]
+        return Batch(batches.take(self.x, rows), self.y[rows], weight)
+
+    def moved(self, like: Tensor) -> "Batch":
+        weight = None if self.weight is None else self.weight.to(like)
+        return Batch(batches.moved(self.x, like), self.y.to(like.device), weight)
 
 
 @dataclass(frozen=True)
 class Rows:
     """Rows held in tensors. Each epoch deals them into batches of nearly equal size."""
 
-    x: Inputs
-    y: Tensor
-    weight: Tensor | None
+    data: Batch
     batch_size: int
 
     can_split = True
 
     @classmethod
-    def checked(cls, model: Model, x: Inputs, y: Any, weight: Any, batch_size: int) -> Self:
-        x, y = batches.each(x, lambda part: part), as_tensor(y)
+    def checked(
+        cls, model: Model, x: Inputs, y: TensorLike, weight: TensorLike | None, batch_size: int
+    ) -> Self:
+        x, y = batches.each(x, as_tensor), as_tensor(y)
         if batches.count(x) != len(y) or len(y) == 0:
             raise ValueError(f"x has {batches.count(x)} rows and y has {len(y)}")
         model.check_targets(x, y)
@@ -46,45 +58,34 @@ class Rows:
             if len(weight) != len(y) or not (weight.isfinite() & (weight >= 0)).all():
                 raise ValueError(f"weight needs {len(y)} finite values, none of them negative")
             weight = weight / distributed.averaged(weight.mean(0))
-        return cls(x, y, weight, batch_size)
+        return cls(Batch(x, y, weight), batch_size)
 
     @property
     def n_rows(self) -> int:
-        return len(self.y)
+        return len(self.data.y)
 
-    def __len__(self) -> int:
+    @property
+    def n_batches(self) -> int:
         return math.ceil(self.n_rows / self.batch_size)
 
-    def __iter__(self) -> Iterator[RawBatch]:
-        order = torch.randperm(self.n_rows, device=self.y.device)
-        return (self._at(rows) for rows in order.tensor_split(len(self)))
+    def __iter__(self) -> Iterator[Batch]:
+        order = torch.randperm(self.n_rows, device=self.data.y.device)
+        return map(self.data.take, order.tensor_split(self.n_batches))
 
-    def _at(self, rows: Tensor) -> RawBatch:
-        weight = None if self.weight is None else self.weight[rows]
-        return batches.take(self.x, rows), self.y[rows], weight
-
-    def to(self, device: torch.device) -> Self:
-        x, weight = batches.each(self.x, lambda part: part.to(device)), self.weight
-        return type(self)(
-            x, self.y.to(device), None if weight is None else weight.to(device), self.batch_size
-        )
-
-    def split(self, share: float) -> tuple[Self, Self]:
-        parts = _two_parts(self.n_rows, share)
-        kept, held_out = (type(self)(*self._at(rows), self.batch_size) for rows in parts)
-        return kept, held_out
+    def subset(self, rows: Tensor, *, training: bool) -> "Rows":
+        return Rows(self.data.take(rows), self.batch_size)
 
 
 @dataclass(frozen=True)
 class Loaded:
     """Rows from a DataLoader, or from any batches that can be gone through again."""
 
-    loader: Iterable[Any]
+    loader: Iterable[object]
     n_rows: int
     n_batches: int
 
     @classmethod
-    def checked(cls, model: Model, loader: Iterable[Any], n_rows: int | None = None) -> Self:
+    def checked(cls, model: Model, loader: object, n_rows: int | None = None) -> Self:
         if isinstance(loader, Tensor) or not isinstance(loader, Iterable):
             raise TypeError("pass both x and y, or a DataLoader of (x, y) batches")
         if isinstance(loader, Iterator):
@@ -102,11 +103,8 @@ class Loaded:
         sizes = [len(y) for _, y in batches.pairs(loader)]
         return cls(loader, sum(sizes), len(sizes))
 
-    def __len__(self) -> int:
-        return self.n_batches
-
-    def __iter__(self) -> Iterator[RawBatch]:
-        return ((x, y, None) for x, y in batches.pairs(self.loader))
+    def __iter__(self) -> Iterator[Batch]:
+        return (Batch(x, y) for x, y in batches.pairs(self.loader))
 
     @property
     def can_split(self) -> bool:
@@ -117,27 +115,27 @@ class Loaded:
         plain = type(loader.sampler) in (RandomSampler, SequentialSampler)
         return plain and isinstance(loader.dataset, Sized) and len(loader.dataset) == self.n_rows
 
-    def split(self, share: float) -> tuple[Self, Self]:
-        old: Any = self.loader
-        names = ("batch_size", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
-        options = {name: getattr(old, name) for name in names}
-        parts = _two_parts(self.n_rows, share)
-        kept, held_out = (
-            DataLoader(Subset(old.dataset, rows.tolist()), shuffle=True, drop_last=drop, **options)
-            for rows, drop in zip(
-                parts, (old.drop_last and len(parts[0]) >= old.batch_size, False), strict=True
-            )
-        )
-        return type(self)(kept, len(parts[0]), len(kept)), type(self)(
-            held_out, len(parts[1]), len(held_out)
-        )
+    def subset(self, rows: Tensor, *, training: bool) -> "Loaded":
+        old = self.loader
+        assert isinstance(old, DataLoader)
+        options = {name: getattr(old, name) for name in _LOADER_OPTIONS}
+        options["drop_last"] = training and old.drop_last and len(rows) >= options["batch_size"]
+        loader = DataLoader(Subset(old.dataset, rows.tolist()), shuffle=True, **options)
+        return Loaded(loader, len(rows), len(loader))
 
 
-def _two_parts(n_rows: int, share: float) -> tuple[Tensor, ...]:
-    held = max(round(share * n_rows), 1)
-    if not 0 < share < 1 or held >= n_rows:
-        raise ValueError(f"cannot hold out a share of {share} of {n_rows} rows")
-    return torch.randperm(n_rows).split([n_rows - held, held])
+Source = Rows | Loaded
+
+
+def split(rows: Source, share: float) -> tuple[Source, Source]:
+    """The rows to train on, and a random share to hold out."""
+    if not rows.can_split:
+        raise ValueError("this loader cannot be split: pass a second loader as validation")
+    count = max(round(share * rows.n_rows), 1)
+    if not 0 < share < 1 or count >= rows.n_rows:
+        raise ValueError(f"cannot hold out a share of {share} of {rows.n_rows} rows")
+    kept, held_out = torch.randperm(rows.n_rows).split([rows.n_rows - count, count])
+    return rows.subset(kept, training=True), rows.subset(held_out, training=False)
 
 
 class Stream:
@@ -147,53 +145,59 @@ class Stream:
     Otherwise each is taken to hold its own share of the rows.
     """
 
-    def __init__(self, rows: Rows | Loaded, like: Tensor, n_rows: int | None = None) -> None:
-        if isinstance(rows, Rows) and like.device.type != "cpu" and _fits_on_device(rows):
-            rows = rows.to(like.device)
-        self.rows, self.like, world = rows, like, distributed.world_size()
-        self.shared = isinstance(rows, Rows) and distributed.same_everywhere(rows.y)
-        counts = torch.tensor([rows.n_rows, len(rows)])
-        counts = counts * torch.tensor([1, world]) if self.shared else distributed.summed(counts)
-        self.n_rows, self.n_batches = n_rows or int(counts[0]), math.ceil(int(counts[1]) / world)
-        self._batches: Iterator[RawBatch]
-        self._raw: RawBatch
+    def __init__(self, rows: Source, like: Tensor, n_rows: int | None = None) -> None:
+        if isinstance(rows, Rows) and not like.is_cpu and _fits_on_device(rows):
+            rows = Rows(rows.data.moved(like), rows.batch_size)
+        self.rows = rows
+        self.like = like
+        self.shared = isinstance(rows, Rows) and distributed.same_everywhere(rows.data.y)
+        self.n_rows, self.n_batches = rows.n_rows, rows.n_batches
+        if not self.shared:
+            self.n_rows = int(distributed.summed(torch.tensor(rows.n_rows)))
+            total_batches = int(distributed.summed(torch.tensor(rows.n_batches)))
+            self.n_batches = math.ceil(total_batches / distributed.world_size())
+        self.n_rows = n_rows or self.n_rows
         self._begin_epoch()
-        self.first = next(self)
-        self._batches = chain([self._raw], self._batches)
-        self._used = 0
+        first = next(self._batches)
+        self._batches: Iterator[Batch] = chain([first], self._batches)
+        self._batch_size = len(first.y)
+        self.first, _ = self._own_part(first)
 
-    def __next__(self) -> WeightedBatch:
-        raw = next(self._batches, None)
-        if raw is None:
+    def __next__(self) -> tuple[Batch, int]:
+        """A batch, and how many rows it has on all processes together."""
+        batch = next(self._batches, None)
+        if batch is None:
             self._begin_epoch()
-            raw = next(self._batches)
-        self._raw, self._used = raw, self._used + 1
-        (x, y, weight), world = raw, distributed.world_size()
-        whole = len(y) * world
-        if self.shared and 1 < world <= len(y):
-            own, whole = slice(distributed.rank(), None, world), len(y)
-            x, y, weight = batches.take(x, own), y[own], None if weight is None else weight[own]
-        weight = None if weight is None else weight.to(self.like)
-        return batches.moved(x, self.like), y.to(self.like.device), weight, whole
+            batch = next(self._batches)
+        self._used += 1
+        return self._own_part(batch)
+
+    def _own_part(self, batch: Batch) -> tuple[Batch, int]:
+        world = distributed.world_size()
+        if self.shared and 1 < world <= len(batch.y):
+            return batch.take(slice(distributed.rank(), None, world)).moved(self.like), len(batch.y)
+        return batch.moved(self.like), len(batch.y) * world
 
     def sample(self) -> tuple[Inputs, Tensor]:
         """A few thousand rows, for layers that start from data."""
-        parts = list(islice(self.rows, math.ceil(_SAMPLE_ROWS / len(self._raw[1]))))
-        x = _joined([part[0] for part in parts])
-        return batches.moved(x, self.like), torch.cat([p[1] for p in parts]).to(self.like.device)
+        parts = list(islice(self.rows, math.ceil(_SAMPLE_ROWS / self._batch_size)))
+        x = batches.moved(_joined([part.x for part in parts]), self.like)
+        return x, torch.cat([part.y for part in parts]).to(self.like.device)
 
     def _begin_epoch(self) -> None:
         self._epoch_states = [generator.get_state() for generator in self._generators()]
         self._batches = iter(self.rows)
         self._used = 0
 
-    def _generators(self) -> list[torch.Generator]:
+    def _generators(self) -> Iterator[torch.Generator]:
+        yield torch.default_generator
+        if self.like.is_cuda:
+            yield torch.cuda.default_generators[self.like.device.index]
         own = getattr(getattr(self.rows, "loader", None), "generator", None)
-        device = self.like.device
-        on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-        return [torch.default_generator, *on_gpu, *([] if own is None else [own])]
+        if own is not None:
+            yield own
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         now = [generator.get_state() for generator in self._generators()]
         return {"epoch": self._epoch_states, "used": self._used, "now": now}
 
@@ -207,6 +211,10 @@ class Stream:
             generator.set_state(saved)
 
 
+def _fits_on_device(rows: Rows) -> bool:
+    return batches.first(rows.data.x).nbytes <= _MAX_DEVICE_BYTES
+
+
 def _joined(parts: Sequence[Any]) -> Inputs:
     """Batches of inputs, which all have the same structure, as one."""
     if isinstance(parts[0], Mapping):
@@ -216,23 +224,15 @@ def _joined(parts: Sequence[Any]) -> Inputs:
     return torch.cat(list(parts))
 
 
-def _fits_on_device(rows: Rows) -> bool:
-    return batches.first(rows.x).nbytes <= _MAX_DEVICE_BYTES
-
-
-def held_out_score(rows: Rows | Loaded) -> Callable[[Model], float]:
+def held_out_loss(rows: Source, model: Model) -> float:
     """The mean negative log-likelihood of `rows` under the mixture of a model's opinions."""
-
-    def score(model: Model) -> float:
-        total, mass = torch.zeros(2, dtype=torch.float64)
-        whole = [(rows.x, rows.y, rows.weight)] if isinstance(rows, Rows) else rows
-        for x, y, weight in whole:
-            output = model.outputs(x)
-            output = model.likelihood.draws_from(output) if isinstance(output, Latent) else output
-            log_probs = model.likelihood.log_prob(output, y.to(output.device))
-            nll = (math.log(len(output)) - log_probs.logsumexp(0)).cpu()
-            weight = torch.ones(len(y)) if weight is None else weight.reshape(len(y), -1).mean(1)
-            total, mass = total + (nll * weight.cpu()).sum(), mass + weight.sum().cpu()
-        return float(total / mass)
-
-    return score
+    total, mass = torch.zeros(2, dtype=torch.float64)
+    for x, y, weight in [rows.data] if isinstance(rows, Rows) else rows:
+        output = model.outputs(x)
+        output = model.likelihood.draws_from(output) if isinstance(output, Latent) else output
+        log_probs = model.likelihood.log_prob(output, y.to(output.device))
+        nll = (math.log(len(output)) - log_probs.logsumexp(0)).cpu()
+        weight = torch.ones(len(y)) if weight is None else weight.reshape(len(y), -1).mean(1)
+        total = total + (nll * weight.cpu()).sum()
+        mass = mass + weight.sum().cpu()
+    return float(total / mass)

@@ -1,7 +1,7 @@
 """`fit`: the one training loop's options. It never asks which method it trains."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,45 +14,54 @@ from torch.optim import Optimizer
 
 from dubio import storage
 from dubio._base import distributed
+from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.checks import check_device
 from dubio._base.output import PathLike, check_writable
 from dubio._base.randomness import private_randomness
 from dubio.model import Model
 from dubio.nn.modes import in_mode
-from dubio.training.data import Loaded, Rows, Stream, held_out_score
-from dubio.training.run import History, Plan, Run
+from dubio.training.data import Loaded, Rows, Source, Stream, held_out_loss, split
+from dubio.training.run import History, Plan, Run, Score
 
-_ROWS_PER_WEIGHT, _FEWEST_ROWS = 10, 10
-_AUTO_CHECKS = 100
+Validation = str | float | tuple[Inputs, TensorLike] | Iterable[object] | Score | None
+
+_EPOCHS, _MIN_STEPS, _MAX_STEPS = 100, 2000, 20_000  # Few rows still converge; many end in time.
+_CHECKS = 100  # More find the best weights more exactly, and each costs a validation pass.
+_CHECKS_PER_PATIENCE, _MIN_PATIENCE = 4, 5  # Waiting longer outlasts a plateau, and costs time.
+_SAFE_WEIGHTS, _SAFE_ROWS_PER_WEIGHT = 4, 10  # Such models lose more by holding out than they gain.
+_MIN_ROWS_TO_SPLIT = 10
+_HELD_OUT_ROWS, _MIN_SHARE, _MAX_SHARE = 40, 0.1, 0.3  # A steady score, against rows to train on.
+# Adam moves every weight by about lr, so a wide layer's output moves by far more.
+_LR, _LR_WIDTH, _LR_EXPONENT, _MAX_LR = 0.01, 64, 0.75, 0.05
 
 
 def fit(
     model: Model,
     x: Inputs,
-    y: Any = None,
+    y: TensorLike | None = None,
     *,
-    weight: Any = None,
+    weight: TensorLike | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int = 128,
     lr: float | None = None,
     optimizer: Optimizer | Callable[..., Optimizer] | None = None,
-    validation: Any = "auto",
+    validation: Validation = "auto",
     patience: int | None = None,
     checks: int | None = None,
     averaging: float = 0.0,
     n_train: int | None = None,
     time_limit: float | None = None,
     checkpoint: PathLike | None = None,
-    device: Any = None,
+    device: torch.device | str | int | None = None,
     seed: int | None = None,
     progress: bool | None = None,
 ) -> History:
     """Train `model` in place, on its own device, on tensors `x` and `y` or on a DataLoader `x`.
 
     The learning rate warms up and then falls linearly to zero. If the loss blows up, training
-    returns to the last sound weights with a tenth of the rate.
+    returns to the last stable weights with a tenth of the rate.
 
     Args:
         weight: One for each row.
@@ -81,23 +90,24 @@ def fit(
         raise ValueError("time_limit must be positive, and needs a single process")
     if device is not None:
         model.to(check_device(device))
-    was_training = {layer: layer.training for layer in model.modules()}
+    frozen = _frozen_normalisers(model)
     path, saved = _checkpoint(checkpoint)
     if saved is not None:
         seed = saved["seed"]
     elif path is not None or distributed.world_size() > 1:
         seed = distributed.shared_seed(seed)
     with private_randomness(seed, model.anchor().device), in_mode(model, training=True):
-        _keep_frozen_statistics(model, was_training)
-        rows: Rows | Loaded
-        if y is not None:
-            rows = Rows.checked(model, x, y, weight, batch_size)
-        elif weight is not None:
+        for layer in frozen:
+            layer.training = False
+        if y is None and weight is not None:
             raise ValueError(
                 "weight needs x and y as tensors; with a loader, use a weighted sampler"
             )
-        else:
+        rows: Source
+        if y is None:
             rows = Loaded.checked(model, x, n_train)
+        else:
+            rows = Rows.checked(model, x, y, weight, batch_size)
         if isinstance(validation, str) and validation == "auto":
             validation = None if epochs or steps else _share_to_hold_out(model, rows)
         rows, score = _with_validation(model, rows, validation)
@@ -105,16 +115,14 @@ def fit(
         if model.needs_start:
             model.start(*stream.sample())
         distributed.copy_from_first(model.state_dict().values())
-        steps = (
-            steps
-            or stream.n_batches * (epochs or 0)
-            or min(max(100 * stream.n_batches, 2000), 20_000)
-        )
-        checks = min(checks or epochs or _AUTO_CHECKS, steps)
-        patience = patience or max(checks // 4, 5)
+        usual_steps = min(max(_EPOCHS * stream.n_batches, _MIN_STEPS), _MAX_STEPS)
+        steps = steps or (stream.n_batches * epochs if epochs else usual_steps)
+        checks = min(checks or epochs or _CHECKS, steps)
+        patience = patience or max(checks // _CHECKS_PER_PATIENCE, _MIN_PATIENCE)
         plan = Plan(steps, checks, patience, averaging, time_limit, clips=optimizer is None)
         run = Run(model, _optimizer(model, optimizer, lr), stream, plan)
-        model.conformal, model.temperature = None, 1.0
+        model.conformal = None
+        model.temperature = 1.0
         if path is not None and saved is not None:
             run.resume(saved, path)
         with torch.enable_grad(), _bar(progress) as advance:
@@ -124,31 +132,30 @@ def fit(
     return history
 
 
-def _keep_frozen_statistics(model: Model, was_training: dict[Any, bool]) -> None:
-    """A normalisation layer that the user froze and put in evaluation mode stays in it."""
-    for layer in model.modules():
-        weights = list(layer.parameters(recurse=False))
-        frozen = weights and not any(weight.requires_grad for weight in weights)
-        if frozen and getattr(layer, "track_running_stats", False):
-            layer.training = was_training[layer]
+def _frozen_normalisers(model: Model) -> list[torch.nn.Module]:
+    """Normalisation layers that the user froze and put in evaluation mode, where they stay."""
+    tracking = (m for m in model.modules() if getattr(m, "track_running_stats", False))
+    trainable = {m: [p.requires_grad for p in m.parameters(recurse=False)] for m in tracking}
+    return [m for m, flags in trainable.items() if flags and not any(flags) and not m.training]
 
 
-def _share_to_hold_out(model: Model, rows: Rows | Loaded) -> float | None:
+def _share_to_hold_out(model: Model, rows: Source) -> float | None:
     """A model that could fit the noise is stopped early. One with a full prior needs no help."""
     weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    if model.resists_overfitting or weights * _ROWS_PER_WEIGHT <= rows.n_rows or weights <= 4:
+    safe_weights = max(rows.n_rows // _SAFE_ROWS_PER_WEIGHT, _SAFE_WEIGHTS)
+    if model.resists_overfitting or weights <= safe_weights:
         return None
-    if rows.n_rows < _FEWEST_ROWS or not rows.can_split:
+    if rows.n_rows < _MIN_ROWS_TO_SPLIT or not rows.can_split:
         warnings.warn(
             f"{weights:,} weights train on {rows.n_rows:,} rows with none held out, so the model "
             "may be overconfident; pass validation=, or set epochs",
             stacklevel=3,
         )
         return None
-    return min(max(40 / rows.n_rows, 0.1), 0.3)
+    return min(max(_HELD_OUT_ROWS / rows.n_rows, _MIN_SHARE), _MAX_SHARE)
 
 
-def _checkpoint(given: PathLike | None) -> tuple[Path | None, Any]:
+def _checkpoint(given: PathLike | None) -> tuple[Path | None, dict[str, Any] | None]:
     """This process's own file, and what it holds."""
     if given is None:
         return None, None
@@ -166,9 +173,8 @@ def _optimizer(
     if not parameters:
         raise ValueError("the model has no parameters to train; a GP is fitted when it is built")
     if given is None:
-        # Adam moves every weight by about lr, so a wide layer's output moves by far more.
         widest = max(max(parameter.shape, default=1) for parameter in parameters)
-        rate = min(0.01 * (64 / widest) ** 0.75, 0.05) if lr is None else lr
+        rate = min(_LR * (_LR_WIDTH / widest) ** _LR_EXPONENT, _MAX_LR) if lr is None else lr
         return torch.optim.Adam(parameters, rate, betas=(0.9, 0.99), fused=True)
     if not isinstance(given, Optimizer):
         return given(parameters) if lr is None else given(parameters, lr=lr)
@@ -180,26 +186,25 @@ def _optimizer(
     return given
 
 
-def _with_validation(
-    model: Model, rows: Rows | Loaded, validation: Any
-) -> tuple[Rows | Loaded, Callable[[Model], float] | None]:
-    if validation is None or callable(validation):
-        return rows, validation
-    if isinstance(validation, float):
-        if not rows.can_split:
-            raise ValueError("this loader cannot be split: pass a second loader as validation")
-        rows, held_out = rows.split(validation)
-        return rows, held_out_score(held_out)
-    if isinstance(validation, tuple):
-        x, y = validation
-        return rows, held_out_score(Rows.checked(model, x, y, None, 1))
-    return rows, held_out_score(Loaded.checked(model, validation))
+def _with_validation(model: Model, rows: Source, given: Validation) -> tuple[Source, Score | None]:
+    if given is None or callable(given):
+        return rows, given
+    if isinstance(given, float):
+        rows, held_out = split(rows, given)
+    elif isinstance(given, tuple):
+        x, y = given
+        held_out = Rows.checked(model, x, y, None, 1)
+    else:
+        held_out = Loaded.checked(model, given)
+    return rows, partial(held_out_loss, held_out)
 
 
 @contextmanager
 def _bar(shown: bool | None) -> Iterator[Callable[[float], None]]:
     console = Console(stderr=True)
-    if not (console.is_terminal and distributed.rank() == 0 if shown is None else shown):
+    if shown is None:
+        shown = console.is_terminal and distributed.rank() == 0
+    if not shown:
         yield lambda _: None
         return
     with Progress(console=console, transient=True) as bar:

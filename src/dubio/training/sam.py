@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, StateDict
 
 
 class SAM(Optimizer):
@@ -20,7 +20,8 @@ class SAM(Optimizer):
         if not isinstance(base_optimizer, Optimizer) or not rho >= 0:
             raise ValueError("SAM takes a built optimizer, and a rho of at least zero")
         super().__init__(base_optimizer.param_groups, base_optimizer.defaults)
-        self.base, self.rho = base_optimizer, rho
+        self.base = base_optimizer
+        self.rho = rho
         self.param_groups, self.state = base_optimizer.param_groups, base_optimizer.state
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -31,10 +32,10 @@ class SAM(Optimizer):
             loss = closure()
         weights = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
         with torch.no_grad():
-            before, slopes = [weight.clone() for weight in weights], [w.grad for w in weights]
-            step = self.rho / (nn.utils.get_total_norm(slopes) + 1e-12)
-            for weight, slope in zip(weights, slopes, strict=True):
-                weight.addcmul_(slope, step)
+            before = [weight.clone() for weight in weights]
+            step = self.rho / (nn.utils.get_total_norm([w.grad for w in weights]) + 1e-12)
+            for weight in weights:
+                weight.addcmul_(weight.grad, step)
         self.zero_grad()
         try:
             with torch.enable_grad(), _statistics_kept():
@@ -45,7 +46,7 @@ class SAM(Optimizer):
         self.base.step()
         return loss
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         self.base.load_state_dict(state_dict)
         self.param_groups, self.state = self.base.param_groups, self.base.state
 
@@ -55,7 +56,7 @@ def _statistics_kept() -> Iterator[None]:
     """An optimizer is not told the network, so its layers are met as they run."""
     saved: dict[Tensor, Tensor] = {}
 
-    def remember(layer: nn.Module, _: Any) -> None:
+    def remember(layer: nn.Module, _: object) -> None:
         if getattr(layer, "track_running_stats", False):
             for buffer in layer.buffers(recurse=False):
                 saved.setdefault(buffer, buffer.clone())

@@ -1,14 +1,16 @@
 """Adam in the eigenbasis of each layer's input-side gradient covariance."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
-_COVARIANCE_DECAY = 0.95
-_EARLY_REFRESHES = (1, 5, 10)
+_COVARIANCE_DECAY = 0.95  # Higher gives a steadier basis, which follows the gradients more slowly.
+_EARLY_REFRESHES = (1, 5, 10)  # Steps. The basis moves fastest at first.
+_RIDGE = 1e-4  # Keeps directions that no gradient has reached where they are.
 
 
 class Soap(torch.optim.Optimizer):
@@ -21,7 +23,7 @@ class Soap(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         lr: float = 0.01,
         *,
         betas: tuple[float, float] = (0.9, 0.99),
@@ -44,7 +46,7 @@ class Soap(torch.optim.Optimizer):
         if not params:
             return
         step = group["step"] = group.get("step", 0) + 1
-        grads = [self._rotated_gradient(p, step, group) for p in params]
+        grads = [self._rotated(p, p.grad, group) for p in params]
         states = [self.state[p] for p in params]
         means, squares = ([state[name] for state in states] for name in ("mean", "square"))
         first, second = group["betas"]
@@ -64,8 +66,7 @@ class Soap(torch.optim.Optimizer):
                     param.mul_(decay)
                 param.addcdiv_(state["mean"], spread, value=-rate)
 
-    def _rotated_gradient(self, param: Any, step: int, group: dict[str, Any]) -> Tensor:
-        grad: Tensor = param.grad
+    def _rotated(self, param: Tensor, grad: Tensor, group: dict[str, Any]) -> Tensor:
         state = self.state[param]
         if not state:
             state.update(mean=torch.zeros_like(param), square=torch.zeros_like(param))
@@ -74,9 +75,9 @@ class Soap(torch.optim.Optimizer):
                 state["covariance"] = torch.zeros_like(state["basis"])
         if "basis" not in state:
             return grad
-        if step % 2:
+        if group["step"] % 2:  # Every other step is enough, at half the cost.
             state["covariance"].baddbmm_(grad, grad.mT, beta=_COVARIANCE_DECAY)
-        if step % group["refresh"] == 0 or step in _EARLY_REFRESHES:
+        if group["step"] % group["refresh"] == 0 or group["step"] in _EARLY_REFRESHES:
             _refresh(state)
         return torch.bmm(state["basis"].mT, grad)
 
@@ -88,8 +89,7 @@ def _is_stacked_weight(param: Tensor) -> bool:
 def _refresh(state: dict[str, Tensor]) -> None:
     old, covariance = state["basis"], state["covariance"]
     size = covariance.diagonal(0, 1, 2).mean(1)[:, None, None]
-    # The ridge keeps directions that no gradient has reached where they are.
-    powered = torch.baddbmm(old, covariance / (size + 1e-30), old, beta=1e-4)
+    powered = torch.baddbmm(old, covariance / (size + 1e-30), old, beta=_RIDGE)
     order = (powered * old).sum(1, keepdim=True).argsort(2, descending=True)
     new = _orthonormal(powered.gather(2, order.expand_as(powered)))
     turn = new.mT @ old
@@ -97,10 +97,8 @@ def _refresh(state: dict[str, Tensor]) -> None:
 
 
 def _orthonormal(columns: Tensor) -> Tensor:
-    basis: Tensor
     if not columns.is_cuda:
-        basis = torch.linalg.qr(columns.cpu())[0]
-        return basis.to(columns.device).contiguous()
+        return torch.linalg.qr(columns.cpu()).Q.to(columns.device).contiguous()
     # CUDA runs a batch of QRs one at a time, but a batch of Cholesky factorisations at once.
     unit = torch.nn.functional.normalize(columns.double(), dim=1)
     ridge = torch.eye(unit.shape[1], device=unit.device, dtype=unit.dtype) * 1e-13
