@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,14 +13,18 @@ from torch.nn import functional
 
 from dubio import storage
 from dubio._base import batches
+from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor, check_finite, check_level
 from dubio._base.output import PathLike
 from dubio.calibration.conformal import conformal_quantile
 from dubio.detectors.features import read_features
-from dubio.inference.features import last_linear, run, second_convolution
+from dubio.inference.features import last_linear, names_in_order, run
 from dubio.storage import storable
 
-_BATCH = 256
+Data = batches.Inputs | Iterable[object]
+Layers = str | Sequence[str] | None
+
+_BATCH = 256  # Rows in a pass: more are quicker, and take more memory.
 
 
 class Detector(ABC):
@@ -33,18 +37,15 @@ class Detector(ABC):
     looks_early = False
 
     def __init__(
-        self,
-        network: nn.Module | None = None,
-        *,
-        layers: str | Sequence[str] | None = None,
-        **options: Any,
+        self, network: nn.Module | None = None, *, layers: Layers = None, **options: Any
     ) -> None:
         self.network = network
-        self.layers = [layers] if isinstance(layers, str) else layers and list(layers)
+        names = [layers] if isinstance(layers, str) else layers
+        self.layers = list(names) if names else None
         self.options = options
         self.state: dict[str, Any] = {}
 
-    def fit(self, data: Any, y: Any = None) -> Self:
+    def fit(self, data: Data, y: TensorLike | None = None) -> Self:
         """Learn what is usual from a loader of `(x, y)` or `x`, or from arrays, in one pass."""
         return self
 
@@ -60,7 +61,8 @@ class Detector(ABC):
 
     def calibrate(self, x: batches.Inputs, false_alarm_rate: float = 0.05) -> Self:
         """Set `threshold` from usual inputs that `fit` never saw."""
-        rate, scores = check_level(false_alarm_rate, "false_alarm_rate"), self.score(x).double()
+        rate = check_level(false_alarm_rate, "false_alarm_rate")
+        scores = self.score(x).double()
         threshold = float(conformal_quantile(scores, torch.ones_like(scores), 1 - rate))
         if threshold == math.inf:
             needed = math.ceil(1 / rate - 1)
@@ -81,10 +83,8 @@ class Detector(ABC):
     def save(self, path: PathLike) -> None:
         """The network is not saved: pass the trained one to `dubio.load`."""
         options = self.options | {"layers": self.layers}
-        saved = SavedDetector(
-            storage.nearest_storable(type(self)), options, self.state, self.network is not None
-        )
-        storage.write(path, saved)
+        kind = storage.nearest_storable(type(self))
+        storage.write(path, SavedDetector(kind, options, self.state, self.network is not None))
 
     def _learned(self, name: str, step: str = "fit") -> Any:
         if name not in self.state:
@@ -100,25 +100,25 @@ class Detector(ABC):
         if self.network is None:
             return [as_tensor(x).flatten(1)]
         if not self.layers and "inputs_of" not in self.state:
-            early = second_convolution(self.network, x) if self.looks_early else []
+            # The second convolution's input is what the first block made.
+            early = names_in_order(self.network, x, nn.Conv2d)[1:2] if self.looks_early else []
             self.state["inputs_of"] = [*early, last_linear(self.network, x)]
         names = self.layers or self.state["inputs_of"]
         return read_features(self.network, names, x, outputs=bool(self.layers))
 
-    def _batches(self, data: Any, y: Any) -> Iterator[tuple[list[Tensor], Tensor]]:
+    def _batches(self, data: Any, y: TensorLike | None) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Each batch's features, and its class positions."""
         if hasattr(data, "shape") or y is not None:
-            labels = torch.zeros(batches.count(data)) if y is None else _positions(y)
-            data = zip(batches.chunks(data, _BATCH), labels.split(_BATCH), strict=True)
-        for batch in data:
-            x, labels = batches.split(batch)
+            classes = torch.zeros(batches.count(data)) if y is None else _positions(y)
+            data = zip(batches.chunks(data, _BATCH), classes.split(_BATCH), strict=True)
+        for x, given in map(batches.split, data):
             with torch.no_grad():
                 features = self._features(x)
-            labels = (
-                features[0].new_zeros(len(features[0])) if labels is None else as_tensor(labels)
-            )
+            one_class = features[0].new_zeros(len(features[0]), dtype=torch.long)
+            labels = one_class if given is None else as_tensor(given)
             if labels.is_floating_point() and (labels != labels.round()).any():
-                labels = torch.zeros_like(features[0][:, 0])  # A regression has no classes.
-            yield features, labels.reshape(len(features[0])).to(features[0].device, torch.long)
+                labels = one_class  # A regression has no classes.
+            yield features, labels.reshape_as(one_class).to(one_class)
 
 
 @storable("saved_detector")
@@ -137,10 +137,7 @@ class SavedDetector:
         return detector
 
 
-def _positions(y: Any) -> Tensor:
-    if isinstance(y, Tensor):
-        return y
-    labels = np.asarray(y)
-    return as_tensor(
-        labels if labels.dtype.kind == "f" else np.unique(labels, return_inverse=True)[1]
-    )
+def _positions(y: TensorLike) -> Tensor:
+    if isinstance(y, Tensor) or np.asarray(y).dtype.kind == "f":
+        return as_tensor(y)
+    return as_tensor(np.unique(np.asarray(y), return_inverse=True)[1])

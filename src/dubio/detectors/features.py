@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
-from dubio.inference.features import run, watching
+from dubio.inference.features import run
+from dubio.nn.modes import hooked
 
 
 def read_features(
@@ -14,14 +15,14 @@ def read_features(
 ) -> list[Tensor]:
     """`[N, features]` for each named layer: its pooled input, or its output."""
     layers = [network.get_submodule(name) for name in names]
+    seen: dict[nn.Module, Tensor] = {}
 
-    def keep(first: Tensor, output: object) -> Tensor:
-        return _pooled(batches.output_of(output) if outputs else first, x)
+    def keep(layer: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
+        # Pooled at once, before a later layer can overwrite them in place.
+        seen[layer] = _pooled(batches.output_of(output) if outputs else inputs[0], x)
 
-    # Pooled at once, before a later layer can overwrite them in place.
-    with watching(layers, keep) as calls:
+    with hooked(layers, keep):
         run(network, x)
-    seen = {layer: features for layer, features, _ in calls}
     return [seen[layer] for layer in layers]
 
 

@@ -1,19 +1,19 @@
 """The Mahalanobis distance of a network's features from the nearest class (Lee et al. 2018)."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from dubio._base import batches
+from dubio._base.arrays import TensorLike
 from dubio._base.checks import check_finite
 from dubio._base.distributed import copy_from_first, rank, summed, world_size
-from dubio.detectors.base import Detector
+from dubio.detectors.base import Data, Detector, Layers
 from dubio.storage import storable
 
-_LEAST_SHRINKAGE = 1e-6
+_LEAST_SHRINKAGE = 1e-6  # Keeps dead features from dividing by zero, and barely moves the rest.
 
 
 @storable("detector.mahalanobis")
@@ -38,7 +38,7 @@ class Mahalanobis(Detector):
         self,
         network: nn.Module | None = None,
         *,
-        layers: str | Sequence[str] | None = None,
+        layers: Layers = None,
         relative: bool = False,
         normalise: bool = False,
         shrinkage: float | None = None,
@@ -50,12 +50,10 @@ class Mahalanobis(Detector):
         super().__init__(network, layers=layers, perturbation=perturbation, **options)
 
     def _features(self, x: batches.Inputs) -> list[Tensor]:
-        features = [part.double() for part in super()._features(x)]
-        return (
-            [functional.normalize(f) for f in features] if self.options["normalise"] else features
-        )
+        parts = [part.double() for part in super()._features(x)]
+        return [functional.normalize(p) for p in parts] if self.options["normalise"] else parts
 
-    def fit(self, data: Any, y: Any = None) -> Self:
+    def fit(self, data: Data, y: TensorLike | None = None) -> Self:
         moments: list[_Moments] = []
         for features, labels in self._batches(data, y):
             moments = moments or [_Moments(part) for part in features]
@@ -64,7 +62,8 @@ class Mahalanobis(Detector):
         if not moments:
             raise ValueError("there are no rows to fit on")
         self.state.pop("threshold", None)
-        self.state["gaussians"] = [own.gaussians(self.options) for own in moments]
+        relative, shrinkage = self.options["relative"], self.options["shrinkage"]
+        self.state["gaussians"] = [own.gaussians(relative, shrinkage) for own in moments]
         return self
 
     def _score(self, x: batches.Inputs) -> Tensor:
@@ -74,22 +73,22 @@ class Mahalanobis(Detector):
             x = x if self.network is None else batches.moved(x, batches.anchor_of(self.network))
             with torch.enable_grad():
                 free = x.detach().requires_grad_()
-                (slope,) = torch.autograd.grad(self._distance(free).sum(), free)
-            x = x - self.options["perturbation"] * slope.sign()
+                (gradient,) = torch.autograd.grad(self._distance(free).sum(), free)
+            x = x - self.options["perturbation"] * gradient.sign()
         return self._distance(x)
 
     def _distance(self, x: batches.Inputs) -> Tensor:
+        gaussians = self._learned("gaussians")
         scores = []
-        for (own, *background), features in zip(
-            self._learned("gaussians"), self._features(x), strict=True
-        ):
+        for (own, *background), features in zip(gaussians, self._features(x), strict=True):
             score = _nearest(features, *own) - sum(_nearest(features, *g) for g in background)
-            scores.append(score if len(self.state["gaussians"]) == 1 else score / features.shape[1])
+            scores.append(score if len(gaussians) == 1 else score / features.shape[1])
         return torch.stack(scores).amax(0)
 
 
 def _nearest(features: Tensor, centre: Tensor, whitening: Tensor, means: Tensor) -> Tensor:
-    whitened, means = (features - centre.to(features)) @ whitening.to(features), means.to(features)
+    whitened = (features - centre.to(features)) @ whitening.to(features)
+    means = means.to(features)
     closest = (means.square().sum(1) - 2 * whitened @ means.T).argmin(1)
     return (whitened - means[closest]).square().sum(1)
 
@@ -115,23 +114,28 @@ class _Moments:
         if n_classes > len(self.sums):
             self.sums = functional.pad(self.sums, (0, 0, 0, n_classes - len(self.sums)))
 
-    def gaussians(self, options: dict[str, Any]) -> list[list[Tensor]]:
-        """The classes' Gaussian and, if relative, that of all rows: centre, whitening and means."""
-        self._make_room(int(summed((torch.arange(world_size()) == rank()) * len(self.sums)).max()))
+    def gaussians(self, relative: bool, shrinkage: float | None) -> list[list[Tensor]]:
+        """The classes' Gaussian and, if relative, that of all rows."""
+        n_classes = torch.where(torch.arange(world_size()) == rank(), len(self.sums), 0)
+        self._make_room(int(summed(n_classes).max()))
         products, sums = summed(self.products), summed(self.sums)
         check_finite("the features", products)
-        groupings = [sums[sums[:, -1] > 0], sums.sum(0, keepdim=True)][: 1 + options["relative"]]
-        fitted = []
-        for totals in groupings:
-            means, n_rows = totals[:, :-1] / totals[:, -1:], float(totals[:, -1].sum())
-            values, vectors = torch.linalg.eigh((products - means.T @ totals[:, :-1]) / n_rows)
-            values, share = values.clamp(min=0), options["shrinkage"]
-            share = max(
-                _oracle_shrinkage(values, n_rows) if share is None else share, _LEAST_SHRINKAGE
-            )
-            whitening = vectors * values.lerp(values.mean(), share).clamp(min=1e-24).rsqrt()
-            fitted.append([self.centre, whitening, means @ whitening])
-        return fitted
+        by_class = sums[sums[:, -1] > 0]
+        groupings = [by_class, sums.sum(0, keepdim=True)] if relative else [by_class]
+        return [[self.centre, *_whitened(products, totals, shrinkage)] for totals in groupings]
+
+
+def _whitened(products: Tensor, totals: Tensor, shrinkage: float | None) -> tuple[Tensor, Tensor]:
+    """The whitening, and the whitened means. Each group's `totals` end in its count of rows."""
+    sums, counts = totals[:, :-1], totals[:, -1:]
+    means = sums / counts
+    n_rows = float(counts.sum())
+    values, vectors = torch.linalg.eigh((products - means.T @ sums) / n_rows)
+    values = values.clamp(min=0)
+    share = _oracle_shrinkage(values, n_rows) if shrinkage is None else shrinkage
+    shrunk = values.lerp(values.mean(), max(share, _LEAST_SHRINKAGE))
+    whitening = vectors * shrunk.clamp(min=1e-24).rsqrt()
+    return whitening, means @ whitening
 
 
 def _oracle_shrinkage(values: Tensor, n_rows: float) -> float:

@@ -1,13 +1,14 @@
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dubio._base import batches
+from dubio._base.arrays import TensorLike
+from dubio._base.batches import Inputs
 from dubio._base.neighbours import nearest
 from dubio._base.randomness import new_generator
-from dubio.detectors.base import Detector
+from dubio.detectors.base import Data, Detector, Layers
 from dubio.storage import storable
 
 
@@ -19,7 +20,7 @@ class NearestNeighbours(Detector):
         self,
         network: nn.Module | None = None,
         *,
-        layers: Any = None,
+        layers: Layers = None,
         k: int = 10,
         normalise: bool = True,
         max_rows: int = 50_000,
@@ -27,31 +28,35 @@ class NearestNeighbours(Detector):
         super().__init__(network, layers=layers, k=k, normalise=normalise, max_rows=max_rows)
 
     def _joined(self, features: list[Tensor]) -> Tensor:
+        parts = [part.double() for part in features]
         unit = self.options["normalise"]
-        return torch.cat(
-            [functional.normalize(f.double()) if unit else f.double() for f in features], 1
-        )
+        return torch.cat([functional.normalize(part) if unit else part for part in parts], 1)
 
-    def fit(self, data: Any, y: Any = None) -> Self:
-        generator, limit = new_generator(0), self.options["max_rows"]
+    def fit(self, data: Data, y: TensorLike | None = None) -> Self:
+        """Keeps the rows of highest random priority: a uniform sample, in one pass."""
+        generator = new_generator(0)
+        limit = self.options["max_rows"]
         rows: list[Tensor] = []
-        lots: list[Tensor] = []
+        priorities: list[Tensor] = []
 
         def thin() -> None:
-            best = torch.cat(lots).topk(min(limit, sum(map(len, lots))))
-            rows[:], lots[:] = [torch.cat(rows)[best.indices]], [best.values]
+            best = torch.cat(priorities).topk(min(limit, sum(map(len, rows))))
+            rows[:] = [torch.cat(rows)[best.indices]]
+            priorities[:] = [best.values]
 
         for features, _ in self._batches(data, y):
             rows.append(self._joined(features))
-            lots.append(torch.rand(len(rows[-1]), generator=generator))
-            if sum(map(len, lots)) > 2 * limit:
+            priorities.append(torch.rand(len(rows[-1]), generator=generator))
+            if sum(map(len, rows)) > 2 * limit:
                 thin()
         thin()
         centre = rows[0].mean(0)
         self.state |= {"centre": centre, "points": (rows[0] - centre).float()}
         return self
 
-    def _score(self, x: batches.Inputs) -> Tensor:
-        points, queries = self._learned("points"), self._joined(self._features(x))
-        queries, k = queries - self.state["centre"].to(queries), min(self.options["k"], len(points))
+    def _score(self, x: Inputs) -> Tensor:
+        points = self._learned("points")
+        queries = self._joined(self._features(x))
+        queries = queries - self.state["centre"].to(queries)
+        k = min(self.options["k"], len(points))
         return nearest(queries, points.to(queries.device), k)[0][:, -1].sqrt()

@@ -6,34 +6,52 @@ side. Full, diagonal and Kronecker-factored curvature differ only in which sides
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import grad
 from torch.autograd.functional import jacobian as jacobian_of
 from torch.func import jacrev, vmap
 from torch.nn import functional
 
 from dubio._base import batches
 from dubio._base.distributed import summed
-from dubio.inference.features import can_vectorise, run, watching
+from dubio.inference.features import can_vectorise, run, watch
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import Information
 from dubio.model import Model
 from dubio.nn.modes import hooked, in_mode
 
+Loader = Iterable[object]
+
 STRUCTURES = ("auto", "full", "kron", "diagonal")
-MAX_FULL = 12_000
-_AUTO_FULL = 1000
-_MAX_SIDE = 8200
-_MAX_JACOBIAN = 200_000_000
-_JACOBIAN_CELLS = 1 << 24
+_MAX_FULL = 12_000  # Weights. A full matrix is exact, but takes their square in memory.
+_AUTO_FULL_LAST, _AUTO_FULL_ALL = 1000, 3000  # Weights up to which a full matrix is also quick.
+_MAX_SIDE = 8200  # Of a Kronecker factor, whose eigenvectors take its cube in time.
+_MAX_JACOBIAN = 200_000_000  # Entries for one row, which cannot be split further.
+_JACOBIAN_CELLS = 1 << 24  # Entries in one pass: more are quicker, and take more memory.
+
+
+class Sums(dict[str, Tensor]):
+    """Running totals in float64, by name."""
+
+    def add(self, **parts: Tensor) -> None:
+        for name, part in parts.items():
+            if name not in self:
+                self[name] = torch.zeros_like(part, dtype=torch.float64)
+            self[name] += part
+
+    def total(self, name: str) -> Tensor:
+        """Over all processes."""
+        return summed(self[name])
 
 
 class Block(nn.Module):
     """Eigenvalues `[rows, columns]`. An empty basis is the identity.
 
-    `positions` gives each weight's position among all the network's, in the order of `parameters()`.
+    `positions` places each weight among all the network's, in the order of `parameters()`.
     """
 
     values: Tensor
@@ -49,13 +67,15 @@ class Block(nn.Module):
             self.register_buffer(name, parts.get(name, torch.empty(0)).contiguous())
 
     @classmethod
-    def full(cls, matrix: Tensor) -> "Block":
+    def full(cls, matrix: Tensor) -> Self:
         values, vectors = torch.linalg.eigh(matrix)
         return cls(values[None], right=vectors)
 
     @classmethod
-    def kronecker(cls, outputs: Tensor, inputs: Tensor, **parts: Tensor) -> "Block":
-        (first, left), (second, right) = torch.linalg.eigh(outputs), torch.linalg.eigh(inputs)
+    def kronecker(cls, sums: Sums, **parts: Tensor) -> Self:
+        """The sum over `outputs`, times the mean over `inputs`, whose rows weigh `mass` in all."""
+        first, left = torch.linalg.eigh(sums.total("outputs"))
+        second, right = torch.linalg.eigh(sums.total("inputs") / sums.total("mass").clamp(1e-300))
         return cls(first.clamp(min=0).outer(second.clamp(min=0)), left=left, right=right, **parts)
 
     def rotated(self, gradients: Tensor) -> Tensor:
@@ -71,44 +91,42 @@ class LastLayerSums:
 
     def __init__(self, structure: str, n_outputs: int, n_features: int) -> None:
         size = n_outputs * n_features
-        if structure == "auto":
-            fits = max(n_outputs, n_features) <= _MAX_SIDE
-            structure = "full" if size <= _AUTO_FULL else "kron" if fits else "diagonal"
-        check_full(structure, size)
-        self.structure = structure
-        self.sums: list[Any] = [0, 0, 0]
+        self.structure = _chosen(structure, size <= _AUTO_FULL_LAST, [n_outputs, n_features])
+        if self.structure == "full":
+            check_full(size)
+        self.sums = Sums()
 
     def add(self, features: Tensor, information: Information) -> None:
-        diagonal, less = information.diagonal, information.less
+        diagonal = information.diagonal
         # Wide products stay in float32, which halves their cost. Their sums are float64.
-        if features.shape[1] * diagonal.shape[1] <= _AUTO_FULL:
+        if features.shape[1] * diagonal.shape[1] <= _AUTO_FULL_LAST:
             features, diagonal = features.double(), diagonal.double()
-        less = torch.zeros_like(diagonal) if less is None else less.to(diagonal)
+        less = information.less
+        rank_one = torch.zeros_like(diagonal) if less is None else less.to(diagonal)
         if self.structure == "diagonal":
-            parts = [(diagonal - less.square()).T @ features.square()]
+            self.sums.add(diagonal=(diagonal - rank_one.square()).T @ features.square())
         elif self.structure == "full":
-            shared = (less[:, :, None] * features[:, None]).flatten(1)
-            parts = [(diagonal.T[..., None] * features).mT @ features]
-            parts += [] if information.less is None else [shared.T @ shared]
+            self.sums.add(blocks=(diagonal.T[..., None] * features).mT @ features)
+            if less is not None:
+                shared = (rank_one[:, :, None] * features[:, None]).flatten(1)
+                self.sums.add(rank_one=shared.T @ shared)
         else:
             # Weighting inputs by each row's information makes the product exact for one output.
-            weights = (diagonal - less.square()).sum(1, keepdim=True).clamp(min=0)
-            outputs = diagonal.sum(0).diag() - less.T @ less
-            parts = [outputs, (features * weights).T @ features, weights.sum()]
-        for position, part in enumerate(parts):
-            self.sums[position] += part.double()
+            weights = (diagonal - rank_one.square()).sum(1, keepdim=True).clamp(min=0)
+            self.sums.add(outputs=diagonal.sum(0).diag() - rank_one.T @ rank_one)
+            self.sums.add(inputs=(features * weights).T @ features, mass=weights.sum())
 
     def block(self) -> Block:
-        first, second, total = (summed(s) if isinstance(s, Tensor) else s for s in self.sums)
         if self.structure == "diagonal":
-            return Block(first)
-        if self.structure == "full":
-            return Block.full(torch.block_diag(*first) - second)
-        return Block.kronecker(first, second / total.clamp(min=1e-300))
+            return Block(self.sums.total("diagonal"))
+        if self.structure == "kron":
+            return Block.kronecker(self.sums)
+        rank_one = self.sums.total("rank_one") if "rank_one" in self.sums else 0
+        return Block.full(torch.block_diag(*self.sums.total("blocks")) - rank_one)
 
 
-def check_full(structure: str, size: int) -> None:
-    if structure == "full" and size > MAX_FULL:
+def check_full(size: int) -> None:
+    if size > _MAX_FULL:
         raise ValueError(
             f"a full matrix over {size:,} weights needs about {24 * size**2 / 1e9:,.0f} GB; "
             "use structure='kron' or 'diagonal'"
@@ -131,22 +149,12 @@ def jacobians(network: nn.Module, x: batches.Inputs) -> Iterator[tuple[Tensor, T
     weights = {name: parameter.detach() for name, parameter in network.named_parameters()}
     x = batches.moved(x, batches.anchor_of(network))
 
-    def of_row(weights: dict[str, Tensor], row: Any) -> tuple[Tensor, Tensor]:
-        row = batches.each(row, lambda part: part[None])
-        output = batches.call_with(network, weights, row).flatten()
-        return output, output
+    def of_row(weights: dict[str, Tensor], row: batches.Inputs) -> tuple[Tensor, Tensor]:
+        output = batches.call_with(network, weights, batches.each(row, lambda part: part[None]))
+        return output.flatten(), output.flatten()
 
-    def together(rows: Any) -> tuple[Tensor, Iterable[Tensor]]:
-        parts, output = vmap(jacrev(of_row, has_aux=True), (None, 0))(weights, rows)
-        return output, parts.values()
-
-    def alone(rows: Any) -> tuple[Tensor, Iterable[Tensor]]:
-        def forward(*values: Tensor) -> Tensor:
-            return batches.call_with(
-                network, dict(zip(weights, values, strict=True)), rows
-            ).flatten()
-
-        return forward(*weights.values())[None], jacobian_of(forward, tuple(weights.values()))
+    def alone(row: batches.Inputs, *values: Tensor) -> Tensor:
+        return batches.call_with(network, dict(zip(weights, values, strict=True)), row).flatten()
 
     if not batches.count(x):
         output = run(network, x)
@@ -160,7 +168,12 @@ def jacobians(network: nn.Module, x: batches.Inputs) -> Iterator[tuple[Tensor, T
     vectorised = can_vectorise(network)
     for rows in batches.chunks(x, max(_JACOBIAN_CELLS // cells, 1) if vectorised else 1):
         with in_mode(network, training=False):
-            output, parts = together(rows) if vectorised else alone(rows)
+            if vectorised:
+                named, output = vmap(jacrev(of_row, has_aux=True), (None, 0))(weights, rows)
+                parts = named.values()
+            else:
+                output = alone(rows, *weights.values())[None]
+                parts = jacobian_of(partial(alone, rows), tuple(weights.values()))
         yield output, torch.cat([part.reshape(*output.shape, -1) for part in parts], -1)
 
 
@@ -171,99 +184,79 @@ def output_roots(likelihood: Likelihood, output: Tensor, y: Tensor, empirical: b
     with torch.enable_grad():
         free = output.detach().requires_grad_()
         log_prob = likelihood.log_prob(free[None], y.to(free.device)).sum()
-        return torch.autograd.grad(log_prob, free)[0][..., None]
+        return grad(log_prob, free)[0][..., None]
 
 
-def dense_sum(
-    network: nn.Module, likelihood: Likelihood, loader: Iterable[Any], full: bool, empirical: bool
-) -> Tensor:
+def dense_sum(model: Model, loader: Loader, *, full: bool, empirical: bool = False) -> Tensor:
     """The information about all weights: a matrix, or its diagonal."""
-    check_full("full" if full else "diagonal", count_weights(network))
-    total: Any = 0
+    if full:
+        check_full(count_weights(model.network))
+    sums = Sums()
     for x, y in batches.pairs(loader):
-        done = 0
-        for output, jacobian in jacobians(network, x):
-            roots = output_roots(
-                likelihood, output.double(), y[done : done + len(output)], empirical
-            )
+        for output, jacobian in jacobians(model.network, x):
+            roots = output_roots(model.likelihood, output.double(), y[: len(output)], empirical)
             rows = (roots.mT.to(jacobian) @ jacobian).flatten(0, 1)
-            total += rows.double().T @ rows.double() if full else rows.square().sum(0).double()
-            done += len(output)
-    return summed(total)
+            sums.add(dense=rows.double().T @ rows.double() if full else rows.square().sum(0))
+            y = y[len(output) :]
+    return sums.total("dense")
 
 
-def kronecker_blocks(
-    network: nn.Module, likelihood: Likelihood, loader: Iterable[Any], empirical: bool
-) -> list[Block]:
+def kronecker_blocks(model: Model, loader: Loader, *, empirical: bool = False) -> list[Block]:
     """One block for each linear or convolution layer (Martens and Grosse 2015)."""
-    layers = [m for m in network.modules() if type(m) is nn.Linear or _is_plain_convolution(m)]
-    sums: dict[nn.Module, list[Any]] = {}
+    layers = [m for m in model.network.modules() if type(m) is nn.Linear or _is_plain_conv(m)]
+    sums: dict[nn.Module, Sums] = {}
     for x, y in batches.pairs(loader):
         probes: list[Tensor] = []
-        with (
-            torch.enable_grad(),
-            watching(layers) as calls,
-            hooked(layers, partial(_probe, probes)),
-        ):
-            output = run(network, x)
+        with torch.enable_grad(), hooked(layers, partial(_probe, probes)):
+            output, calls = watch(model.network, layers, x)
             output = output.reshape(len(y), -1)
-        roots = output_roots(likelihood, output, y, empirical).to(output)
-        for layer, inputs, _ in calls:
+        for layer, (inputs,) in calls:
             patches = _patches(layer, inputs.detach())
-            own = sums.setdefault(layer, [0, 0, 0])
-            own[1] += (patches.T @ patches).double()
-            own[2] += torch.tensor(len(patches), dtype=torch.float64, device=patches.device)
-        for root in roots.unbind(-1):
-            gradients = torch.autograd.grad(
-                output, probes, root, retain_graph=True, materialize_grads=True
-            )
-            for (layer, _, _), gradient in zip(calls, gradients, strict=True):
-                rows = (gradient.movedim(1, -1) if type(layer) is nn.Conv2d else gradient).flatten(
-                    0, -2
-                )
-                sums[layer][0] += (rows.T @ rows).double()
+            mass = patches.new_tensor(len(patches), dtype=torch.float64)
+            sums.setdefault(layer, Sums()).add(inputs=patches.T @ patches, mass=mass)
+        for root in output_roots(model.likelihood, output, y, empirical).to(output).unbind(-1):
+            gradients = grad(output, probes, root, retain_graph=True, materialize_grads=True)
+            for (layer, _), gradient in zip(calls, gradients, strict=True):
+                rows = gradient.movedim(1 if type(layer) is nn.Conv2d else -1, -1).flatten(0, -2)
+                sums[layer].add(outputs=rows.T @ rows)
     if not sums:
         raise ValueError("structure='kron' needs nn.Linear or nn.Conv2d layers; use 'diagonal'")
-    positions = _positions(network)
-    blocks = []
-    for layer, parts in sums.items():
-        outputs, inputs, count = map(summed, parts)
-        index = torch.cat([positions[p].reshape(len(outputs), -1) for p in layer.parameters()], 1)
-        blocks.append(
-            Block.kronecker(outputs, inputs / count, positions=index.flatten().to(outputs.device))
-        )
-    return blocks
+    return [Block.kronecker(sums[m], positions=_positions(m, model.network)) for m in sums]
 
 
-def _probe(probes: list[Tensor], layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+def _probe(probes: list[Tensor], layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
     """Add a zero to a layer's output, whose gradient survives frozen weights and `inplace`."""
     probes.append(torch.zeros_like(output, requires_grad=True))
     return output + probes[-1]
 
 
-def _is_plain_convolution(layer: Any) -> bool:
+def _is_plain_conv(layer: nn.Module) -> bool:
     plain = type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
     return plain and not isinstance(layer.padding, str)
 
 
-def _patches(layer: Any, inputs: Tensor) -> Tensor:
+def _patches(layer: nn.Module, x: Tensor) -> Tensor:
     if isinstance(layer, nn.Conv2d) and not isinstance(layer.padding, str):
-        inputs = functional.unfold(
-            inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride
-        ).mT
-    return functional.pad(inputs.flatten(0, -2), (0, int(layer.bias is not None)), value=1)
+        x = functional.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride).mT
+    return functional.pad(x.flatten(0, -2), (0, int(layer.bias is not None)), value=1)
 
 
-def _positions(network: nn.Module) -> dict[Tensor, Tensor]:
-    parameters = list(network.parameters())
-    ranges = torch.arange(count_weights(network)).split([p.numel() for p in parameters])
-    return dict(zip(parameters, ranges, strict=True))
+def _positions(layer: nn.Module, network: nn.Module) -> Tensor:
+    """Where the layer's weights lie among the network's: each output's row, and then its bias."""
+    sizes = {p: p.numel() for p in network.parameters()}
+    ends = dict(zip(sizes, accumulate(sizes.values()), strict=True))
+    spans = {p: torch.arange(ends[p] - sizes[p], ends[p]) for p in layer.parameters()}
+    return torch.cat([span.view(len(p), -1).to(p.device) for p, span in spans.items()], 1).flatten()
 
 
 def choose_structure(structure: str, network: nn.Module) -> str:
+    sides = [max(len(p), p.shape[1:].numel()) for p in network.parameters() if p.ndim > 1]
+    return _chosen(structure, count_weights(network) <= _AUTO_FULL_ALL, sides)
+
+
+def _chosen(structure: str, small: bool, sides: list[int]) -> str:
     if structure != "auto":
         return structure
-    if count_weights(network) <= 3 * _AUTO_FULL:
+    if small:
         return "full"
-    sides = [max(len(p), p[0].numel()) for p in network.parameters() if p.ndim > 1]
     return "kron" if sides and max(sides) <= _MAX_SIDE else "diagonal"

@@ -1,61 +1,50 @@
 """Looking inside a trained network without changing it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
+from dubio._base.batches import Inputs
 from dubio.nn.modes import hooked, in_mode
 
-
-@contextmanager
-def watching(
-    layers: Sequence[nn.Module], keep: Callable[[Any, Any], Any] = lambda first, _: first
-) -> Iterator[list[tuple[nn.Module, Tensor, Any]]]:
-    """Collect each call of these layers, in order: (layer, `keep(input, output)`, output)."""
-    calls: list[tuple[nn.Module, Tensor, Any]] = []
-
-    def record(layer: nn.Module, inputs: Any, output: Any) -> None:
-        calls.append((layer, keep(inputs[0] if inputs else None, output), output))
-
-    with hooked(layers, record):
-        yield calls
+Calls = list[tuple[nn.Module, tuple[Tensor, ...]]]
 
 
-def run(network: nn.Module, x: batches.Inputs) -> Any:
+def run(network: nn.Module, x: Inputs) -> Tensor:
     """The output in evaluation mode."""
     with in_mode(network, training=False):
         return batches.call(network, batches.moved(x, batches.anchor_of(network)))
 
 
-def last_linear(network: nn.Module, x: batches.Inputs) -> str:
+def watch(network: nn.Module, layers: Iterable[nn.Module], x: Inputs) -> tuple[Tensor, Calls]:
+    """The output, and each call of these layers with its arguments, in order."""
+    calls: Calls = []
+    with hooked(layers, lambda layer, arguments, _: calls.append((layer, arguments))):
+        return run(network, x), calls
+
+
+def names_in_order(network: nn.Module, x: Inputs, kind: type[nn.Module]) -> list[str]:
+    """The layers of this kind, as they run."""
+    names = {layer: name for name, layer in network.named_modules() if isinstance(layer, kind)}
+    with torch.no_grad():
+        _, calls = watch(network, names, batches.take(x, slice(2)))
+    return [names[layer] for layer, _ in calls]
+
+
+def last_linear(network: nn.Module, x: Inputs) -> str:
     """The name of the last `nn.Linear` to run."""
-    if not (names := _in_order(network, x, nn.Linear)):
+    names = names_in_order(network, x, nn.Linear)
+    if not names:
         raise ValueError("the network runs no nn.Linear layer, so its last layer cannot be found")
     return names[-1]
 
 
-def second_convolution(network: nn.Module, x: batches.Inputs) -> list[str]:
-    """The name of the second `nn.Conv2d` to run, whose input the first block made; if any."""
-    return _in_order(network, x, nn.Conv2d)[1:2]
-
-
-def _in_order(network: nn.Module, x: batches.Inputs, kind: type) -> list[str]:
-    names: dict[Any, str] = {m: name for name, m in network.named_modules() if isinstance(m, kind)}
-    with torch.no_grad(), watching(list(names)) as calls:
-        run(network, batches.take(x, slice(2)))
-    return [names[layer] for layer, _, _ in calls]
-
-
-def features_and_output(network: nn.Module, name: str, x: batches.Inputs) -> tuple[Tensor, Tensor]:
+def features_and_output(network: nn.Module, name: str, x: Inputs) -> tuple[Tensor, Tensor]:
     """The last layer's input, with a one for its bias, and the network's output `[N, P]`."""
-    layer = network.get_submodule(name)
-    with watching([layer]) as calls:
-        output = run(network, x)
-    features = calls[-1][1]
+    output, calls = watch(network, [network.get_submodule(name)], x)
+    layer, (features, *_) = calls[-1]
     features = nn.functional.pad(features, (0, int(layer.bias is not None)), value=1)
     return features, output.reshape(len(features), -1) if output.ndim == 1 else output
 

@@ -1,21 +1,20 @@
 """The Fisher information of a fitted model, and the standard errors that follow from it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from dubio._base.checks import check_choice, check_level, listed
 from dubio.inference import curvature
-from dubio.inference.curvature import Block
+from dubio.inference.curvature import Block, Loader
 from dubio.inference.noise import with_fitted_scale
 from dubio.model import Model
 
-_SINGULAR = 1e-10
+_SINGULAR = 1e-10  # Of the largest eigenvalue. Under it, rounding could pass for information.
+_NULL_SHARE = 1e-8  # A weight with more of itself in such directions is unidentified.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +41,14 @@ class Fisher:
     @cached_property
     def matrix(self) -> Tensor:
         """Summed over rows, `[weights, weights]`."""
-        curvature.check_full("full", len(self.estimates))
+        curvature.check_full(len(self.estimates))
         if self.dense is not None:
             return self.dense if self.dense.ndim == 2 else self.dense.diag()
         matrix = self.estimates.new_zeros(len(self.estimates), len(self.estimates))
         for block in self.blocks:
             basis = torch.kron(block.left.contiguous(), block.right.contiguous())
-            matrix[block.positions[:, None], block.positions] = (
-                basis * block.values.flatten() @ basis.T
-            )
+            own = basis * block.values.flatten() @ basis.T
+            matrix[block.positions[:, None], block.positions] = own
         return matrix
 
     @property
@@ -73,13 +71,14 @@ class Fisher:
         if self.dense is not None and self.dense.ndim == 1:
             return self.dense.rsqrt()
         if self.dense is not None:
-            return self._inverse[0].diagonal().sqrt().masked_fill(self._inverse[1], torch.inf)
+            inverse, lost = self._inverse
+            return inverse.diagonal().sqrt().masked_fill(lost, torch.inf)
         variances = torch.full_like(self.estimates, torch.inf)
         for block in self.blocks:
             flat = block.values <= _SINGULAR * block.values.max()
             left, right = block.left.square(), block.right.square()
             own = left @ block.values.reciprocal().masked_fill(flat, 0) @ right.T
-            lost = left @ flat.to(left) @ right.T > 1e-8
+            lost = left @ flat.to(left) @ right.T > _NULL_SHARE
             variances[block.positions] = own.masked_fill(lost, torch.inf).flatten()
         return variances.sqrt()
 
@@ -97,11 +96,11 @@ class Fisher:
         values, vectors = torch.linalg.eigh(self.matrix * scale.outer(scale))
         flat = values <= _SINGULAR * values[-1]
         root = scale[:, None] * vectors[:, ~flat] * values[~flat].rsqrt()
-        return root @ root.T, vectors[:, flat].square().sum(1) > 1e-8
+        return root @ root.T, vectors[:, flat].square().sum(1) > _NULL_SHARE
 
 
 def fisher_information(
-    model: Model, loader: Iterable[Any], *, kind: str = "expected", structure: str = "full"
+    model: Model, loader: Loader, *, kind: str = "expected", structure: str = "full"
 ) -> Fisher:
     """Sum the information in a loader's `(x, y)` batches.
 
@@ -111,19 +110,16 @@ def fisher_information(
     """
     check_choice("kind", kind, ("expected", "empirical"))
     check_choice("structure", structure, curvature.STRUCTURES[1:])
-    network, likelihood, empirical = model.network, model.likelihood, kind == "empirical"
-    curvature.check_plain(model, "fisher_information")
-    likelihood = with_fitted_scale(network, likelihood, loader)
-    weights = dict(network.named_parameters())
+    empirical = kind == "empirical"
+    model = with_fitted_scale(model, loader, "fisher_information")
+    weights = dict(model.network.named_parameters())
     every = structure == "kron" or not any(weight.requires_grad for weight in weights.values())
     free = torch.cat([torch.full([w.numel()], every or w.requires_grad) for w in weights.values()])
     estimates = torch.cat([weight.detach().flatten() for weight in weights.values()]).double()[free]
-    shapes = {
-        name: weight.shape for name, weight in weights.items() if every or weight.requires_grad
-    }
+    shapes = {name: w.shape for name, w in weights.items() if every or w.requires_grad}
     with torch.no_grad():
         if structure == "kron":
-            blocks = curvature.kronecker_blocks(network, likelihood, loader, empirical)
+            blocks = curvature.kronecker_blocks(model, loader, empirical=empirical)
             return Fisher(estimates, shapes, None, blocks)
-        dense = curvature.dense_sum(network, likelihood, loader, structure == "full", empirical)
+        dense = curvature.dense_sum(model, loader, full=structure == "full", empirical=empirical)
     return Fisher(estimates, shapes, dense[free][:, free] if dense.ndim == 2 else dense[free], [])

@@ -1,27 +1,26 @@
 """Laplace's method on a trained network, linearised (MacKay 1992; Immer et al. 2021)."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
 from dubio._base.checks import check_choice, check_finite, match_targets
-from dubio._base.distributed import summed
 from dubio._base.linalg import cholesky
 from dubio.inference import curvature
-from dubio.inference.curvature import Block, LastLayerSums
-from dubio.inference.features import features_and_output, last_linear, run, watching
+from dubio.inference.curvature import Block, LastLayerSums, Loader, Sums
+from dubio.inference.features import features_and_output, last_linear, run, watch
 from dubio.inference.noise import with_fitted_scale
 from dubio.likelihoods import Categorical, Likelihood, Normal
 from dubio.model import Model
-from dubio.nn.roles import Wrapper
+from dubio.nn.roles import Options, Wrapper
 from dubio.predictive.latent import Latent
 from dubio.storage import storable
 
-_ROWS_PER_PRODUCT = 1024
+_ROWS_PER_PRODUCT = 1024  # Small batches wait and are joined, because one large product is quicker.
 
 
 @storable("wrapper.laplace")
@@ -32,31 +31,31 @@ class Linearised(Wrapper):
 
     def __init__(self, network: nn.Module, layer: str | None, blocks: list[Block]) -> None:
         super().__init__()
-        self.network, self.layer, self.blocks = network, layer, nn.ModuleList(blocks)
+        self.network = network
+        self.layer = layer
+        self.blocks = nn.ModuleList(blocks)
+        self.curvatures = blocks  # The same blocks: a ModuleList forgets their type.
         self.register_buffer("prior_precision", torch.ones((), dtype=torch.float64))
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Options:
         return {"layer": self.layer, "n_blocks": len(self.blocks)}
 
     @classmethod
-    def around(
-        cls, network: nn.Module, layer: str | None = None, n_blocks: int = 1
-    ) -> "Linearised":
-        return cls(
-            network, layer, [Block() for _ in range(min(n_blocks, len(list(network.modules()))))]
-        )
+    def around(cls, network: nn.Module, layer: str | None = None, n_blocks: int = 1) -> Self:
+        n_blocks = min(n_blocks, len(list(network.modules())))  # A file may claim any number.
+        return cls(network, layer, [Block() for _ in range(n_blocks)])
 
     def forward(self, x: batches.Inputs) -> Latent:
-        blocks: Any = self.blocks
         if self.layer is not None:
             features, output = features_and_output(self.network, self.layer, x)
-            return last_layer_belief(blocks[0], self.prior_precision, features, output)
+            return last_layer_belief(self.curvatures[0], self.prior_precision, features, output)
         parts = [_belief(out, self._whitened(j)) for out, j in curvature.jacobians(self.network, x)]
         joined = Latent.cat(parts)
 
         def jointly(n: int) -> Tensor:
-            noise, moves = None, []
+            noise = None
+            moves = []
             for _, jacobian in curvature.jacobians(self.network, x):
                 root = self._whitened(jacobian)
                 noise = torch.randn(root.shape[-1], n).to(root) if noise is None else noise
@@ -66,10 +65,9 @@ class Linearised(Wrapper):
         return Latent(joined.mean, joined.std, joined.mixing, jointly)
 
     def _whitened(self, jacobian: Tensor) -> Tensor:
-        blocks: Any = self.blocks
-        scales = [(b.values + self.prior_precision).rsqrt().to(jacobian) for b in blocks]
-        parts = [(b.rotated(jacobian) * s).flatten(2) for b, s in zip(blocks, scales, strict=True)]
-        return torch.cat(parts, -1)
+        scales = {b: (b.values + self.prior_precision).rsqrt() for b in self.curvatures}
+        parts = [block.rotated(jacobian) * scale.to(jacobian) for block, scale in scales.items()]
+        return torch.cat([part.flatten(2) for part in parts], -1)
 
 
 def last_layer_belief(block: Block, precision: Tensor, features: Tensor, output: Tensor) -> Latent:
@@ -101,7 +99,7 @@ def _belief(output: Tensor, root: Tensor) -> Latent:
 def laplace(
     network: nn.Module,
     likelihood: Likelihood,
-    loader: Iterable[Any],
+    loader: Loader,
     *,
     weights: str = "last_layer",
     structure: str = "auto",
@@ -121,133 +119,119 @@ def laplace(
     check_choice("structure", structure, curvature.STRUCTURES)
     if prior_precision is not None and not prior_precision > 0:
         raise ValueError(f"prior_precision must be positive; got {prior_precision!r}")
-    curvature.check_plain(plain := Model(network, likelihood), "laplace")
-    likelihood = with_fitted_scale(network, plain.likelihood, loader)
-    errors = _Errors(likelihood)
+    plain = with_fitted_scale(Model(network, likelihood), loader, "laplace")
+    errors = _Errors(plain.likelihood)
     with torch.no_grad():
-        if weights == "last_layer":
-            wrapper = _last_layer(network, likelihood, loader, structure, errors)
-            chosen = network.get_submodule(wrapper.layer or "").parameters()
-        else:
-            wrapper = _all_weights(network, likelihood, loader, structure, errors)
-            chosen = network.parameters()
-        blocks: Any = wrapper.blocks
+        linearise = _last_layer if weights == "last_layer" else _all_weights
+        wrapper = linearise(plain, loader, structure, errors)
+        chosen = network.get_submodule(wrapper.layer or "").parameters()
         size = sum(float(parameter.double().square().sum()) for parameter in chosen)
-        values = torch.cat([block.values.flatten() for block in blocks])
+        values = torch.cat([block.values.flatten() for block in wrapper.curvatures])
         check_finite("the curvature (look for NaN in x)", values)
-        precision, growth = evidence_optimum(values, size, prior_precision, errors.totals())
+        precision, noise_factor = evidence_optimum(values, size, prior_precision, errors.totals())
         wrapper.prior_precision = values.new_tensor(precision)
-        if growth != 1:
-            likelihood.get_parameter("log_std").add_(math.log(growth) / 2)
-            for block in blocks:
-                block.values /= growth
-    return Model(wrapper, likelihood)
+        if noise_factor != 1:
+            plain.likelihood.get_parameter("log_std").add_(math.log(noise_factor) / 2)
+            for block in wrapper.curvatures:
+                block.values /= noise_factor
+    return Model(wrapper, plain.likelihood)
 
 
 def evidence_optimum(
     values: Tensor, size: float, precision: float | None, errors: tuple[float, float] | None = None
 ) -> tuple[float, float]:
-    """The prior precision, and the factor on the noise variance, by MacKay's fixed point.
+    """The prior precision, and the factor on the noise variance, by MacKay's (1992) fixed point.
 
     `size` is the weights' squared norm. `errors` counts and sums the squared standardised errors.
+    With g effective parameters, precision = g / size and factor = sum / (count - g).
     """
-    found, growth = precision or 1.0, 1.0
+    found = precision or 1.0
+    factor = 1.0
     for _ in range(200):
-        pinned = float((values / (values + found * growth)).sum())
-        before = found, growth
-        found = precision or min(max(pinned / max(size, 1e-12), 1e-12), 1e8)
+        effective_parameters = float((values / (values + found * factor)).sum())
+        last_found, last_factor = found, factor
+        found = precision or min(max(effective_parameters / max(size, 1e-12), 1e-12), 1e8)
         if errors is not None:
-            growth = max(errors[1] / max(errors[0] - pinned, 1), 1e-12)
-        if abs(math.log(found / before[0])) + abs(math.log(growth / before[1])) < 1e-6:
+            count, squares = errors
+            factor = max(squares / max(count - effective_parameters, 1), 1e-12)
+        if abs(math.log(found / last_found)) + abs(math.log(factor / last_factor)) < 1e-6:
             break
-    return found, growth
+    return found, factor
 
 
 class _Errors:
-    """Squared standardised errors, gathered only if the noise is to be refitted."""
+    """Squared standardised errors, which are `needed` only if the noise is to be refitted."""
 
     def __init__(self, likelihood: Likelihood) -> None:
-        learned = isinstance(likelihood, Normal) and likelihood.scale == "learned"
-        self.likelihood = likelihood if learned else None
-        self.sums: Any = 0
+        self.likelihood = likelihood
+        self.needed = isinstance(likelihood, Normal) and likelihood.scale == "learned"
+        self.sums = Sums()
 
     def add(self, output: Tensor, y: Tensor) -> None:
-        if self.likelihood is not None:
-            errors = output.double() - match_targets(y.to(output.device), output.shape)
-            squares = errors.square() * self.likelihood.information(output).diagonal
-            self.sums += torch.stack([torch.ones_like(squares).sum(), squares.sum()])
+        errors = output.double() - match_targets(y.to(output.device), output.shape)
+        squares = errors.square() * self.likelihood.information(output).diagonal
+        self.sums.add(count=torch.ones_like(squares).sum(), squares=squares.sum())
 
-    def totals(self) -> Any:
-        return None if self.likelihood is None else summed(self.sums).tolist()
+    def totals(self) -> tuple[float, float] | None:
+        total = self.sums.total
+        return (float(total("count")), float(total("squares"))) if self.needed else None
 
 
-def _last_layer(
-    network: nn.Module,
-    likelihood: Likelihood,
-    loader: Iterable[Any],
-    structure: str,
-    errors: _Errors,
-) -> Linearised:
-    name, sums = None, None
+def _last_layer(model: Model, loader: Loader, structure: str, errors: _Errors) -> Linearised:
+    name = sums = None
     waiting: list[tuple[Tensor, Tensor]] = []
 
-    def flush() -> None:
-        if waiting and sums is not None:
-            features, output = (torch.cat(parts) for parts in zip(*waiting, strict=True))
-            sums.add(features, likelihood.information(output))
-            waiting.clear()
+    def flush(sums: LastLayerSums) -> None:
+        features, output = (torch.cat(parts) for parts in zip(*waiting, strict=True))
+        sums.add(features, model.likelihood.information(output))
+        waiting.clear()
 
     for x, y in batches.pairs(loader):
-        name = _checked_last_layer(network, likelihood, x) if name is None else name
-        features, output = features_and_output(network, name, x)
+        name = _checked_last_layer(model, x) if name is None else name
+        features, output = features_and_output(model.network, name, x)
         sums = sums or LastLayerSums(structure, output.shape[1], features.shape[1])
-        errors.add(output, y)
+        if errors.needed:
+            errors.add(output, y)
         waiting.append((features, output))
         if len(waiting) * len(output) >= _ROWS_PER_PRODUCT:
-            flush()
-    flush()
+            flush(sums)
     if sums is None:
         raise ValueError("the loader gives no batches")
-    return Linearised(network, name, [sums.block()])
+    if waiting:
+        flush(sums)
+    return Linearised(model.network, name, [sums.block()])
 
 
-def _checked_last_layer(network: nn.Module, likelihood: Likelihood, x: batches.Inputs) -> str:
-    name = last_linear(network, x)
-    layer = network.get_submodule(name)
-    with watching([layer]) as calls:
-        output = run(network, batches.take(x, slice(8)))
-    own = layer(calls[-1][1])
-    same = own.ndim == 2 and own.numel() == output.numel()
-    if same and type(likelihood) is Categorical and own.shape[1] > 1:
-        own, output = own.log_softmax(-1), output.reshape(own.shape).log_softmax(-1)
-    if not same or not own.allclose(
-        output.reshape(own.shape), rtol=1e-3, atol=1e-4, equal_nan=True
-    ):
-        raise ValueError(
-            f"the network's output is not that of its last linear layer, {name!r}, with one row "
-            "for each input; remove what follows it, such as a softmax, or pass weights='all'"
-        )
-    return name
+def _checked_last_layer(model: Model, x: batches.Inputs) -> str:
+    name = last_linear(model.network, x)
+    layer = model.network.get_submodule(name)
+    output, calls = watch(model.network, [layer], batches.take(x, slice(8)))
+    _, arguments = calls[-1]
+    own = layer(*arguments)
+    if own.ndim == 2 and own.numel() == output.numel():
+        output = output.reshape(own.shape)
+        if type(model.likelihood) is Categorical and own.shape[1] > 1:
+            own, output = own.log_softmax(-1), output.log_softmax(-1)
+        if own.allclose(output, rtol=1e-3, atol=1e-4, equal_nan=True):
+            return name
+    raise ValueError(
+        f"the network's output is not that of its last linear layer, {name!r}, with one row "
+        "for each input; remove what follows it, such as a softmax, or pass weights='all'"
+    )
 
 
-def _all_weights(
-    network: nn.Module,
-    likelihood: Likelihood,
-    loader: Iterable[Any],
-    structure: str,
-    errors: _Errors,
-) -> Linearised:
-    def counted() -> Iterable[Any]:
+def _all_weights(model: Model, loader: Loader, structure: str, errors: _Errors) -> Linearised:
+    def counted() -> Iterator[batches.Batch]:
         for x, y in batches.pairs(loader):
-            if errors.likelihood is not None:
-                errors.add(run(network, x).reshape(len(y), -1), y)
+            if errors.needed:
+                errors.add(run(model.network, x).reshape(len(y), -1), y)
             yield x, y
 
-    structure = curvature.choose_structure(structure, network)
+    structure = curvature.choose_structure(structure, model.network)
     if structure == "kron":
-        blocks = curvature.kronecker_blocks(network, likelihood, counted(), empirical=False)
-        return Linearised(network, None, blocks)
-    dense = curvature.dense_sum(
-        network, likelihood, counted(), structure == "full", empirical=False
-    )
-    return Linearised(network, None, [Block.full(dense) if dense.ndim == 2 else Block(dense[None])])
+        blocks = curvature.kronecker_blocks(model, counted())
+    elif structure == "full":
+        blocks = [Block.full(curvature.dense_sum(model, counted(), full=True))]
+    else:
+        blocks = [Block(curvature.dense_sum(model, counted(), full=False)[None])]
+    return Linearised(model.network, None, blocks)

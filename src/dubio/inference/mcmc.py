@@ -4,14 +4,16 @@ import copy
 import timeit
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
 from dubio._base import batches
+from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor, check_choice
 from dubio._base.randomness import private_randomness
 from dubio.inference import curvature, samplers
@@ -19,15 +21,18 @@ from dubio.inference.features import can_vectorise
 from dubio.likelihoods.base import MIN_STD, raw_scale
 from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import Model
-from dubio.nn import Stacked
-from dubio.nn.roles import Wrapper
+from dubio.model.opinions import mean_of
+from dubio.nn.roles import Stacked, Wrapper
 from dubio.storage import storable
 
-_HMC_WORK = 20_000_000
-_BATCH, _THIN, _MAX_LEAPS = 256, 10, 32
-_POOR_R_HAT, _POOR_SIZE = 1.1, 100
-_DRAWS_PER_PASS = 64
-_NOISE_PRIOR_STD = 5.0
+_HMC_WORK, _ROW_OVERHEAD = 20_000_000, 100  # Rows times weights. HMC is exact, but reads every row.
+_BATCH = 256  # Rows. More give a quieter gradient, and a slower step.
+_THIN, _MAX_LEAPS = 10, 32  # Gradients for each draw. More make draws less alike, and slower.
+_POOR_R_HAT, _POOR_SIZE = 1.1, 100  # Stricter limits would warn of chains that predict well.
+_DIAGNOSED_ROWS = 32  # More would find a worse one by chance alone.
+_DRAWS_PER_PASS = 64  # More are quicker, and take more memory.
+_NOISE_PRIOR_STD = 5.0  # Of the log scale: wide enough for targets in any usual units.
+_SCATTER = 0.1  # Of the weights' size. Chains start apart for R-hat's sake, yet near the fit.
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Diagnostics:
     effective_size: float
 
     @classmethod
-    def of(cls, predictions: Tensor) -> "Diagnostics":
+    def of(cls, predictions: Tensor) -> Self:
         r_hat, size = samplers.diagnose(predictions)
         return cls(float(r_hat.max()), float(size.min()))
 
@@ -83,15 +88,11 @@ class Sampled(Stacked, Wrapper):
     min_std = MIN_STD
     saved_settings = ("min_std",)
 
-    def __init__(self, network: nn.Module, samples: Tensor) -> None:
+    def __init__(self, network: nn.Module, samples: Tensor | None = None) -> None:
         super().__init__()
         self.network = network
-        self.register_buffer("samples", samples)
+        self.register_buffer("samples", torch.empty(0) if samples is None else samples)
         self.register_buffer("convergence", torch.zeros(2, dtype=torch.float64))
-
-    @classmethod
-    def around(cls, network: nn.Module) -> "Sampled":
-        return cls(network, torch.empty(0))
 
     @property
     def diagnostics(self) -> Diagnostics:
@@ -100,28 +101,24 @@ class Sampled(Stacked, Wrapper):
     def forward(self, x: batches.Inputs) -> Tensor:
         flat = Flat(self.network)
         size = sum(shape.numel() for shape in flat.shapes)
-
-        def one(weights: dict[str, Tensor]) -> Tensor:
-            return batches.call_with(self.network, weights, x)
-
+        weights, log_stds = self.samples.tensor_split([size], 1)
+        one = partial(batches.call_with, self.network, x=x)
         if can_vectorise(self.network):
-            parts = self.samples.split(_DRAWS_PER_PASS)
-            output = torch.cat([vmap(one)(flat.named(part[:, :size])) for part in parts])
+            parts = weights.split(_DRAWS_PER_PASS)
+            output = torch.cat([vmap(one)(flat.named(part)) for part in parts])
         else:
-            output = torch.stack([one(flat.named(draw[:size])) for draw in self.samples])
-        if self.samples.shape[1] == size:
+            output = torch.stack([one(flat.named(draw)) for draw in weights])
+        if not log_stds.numel():
             return output
         output = output[..., None] if output.ndim == 2 else output
-        return torch.cat(
-            [output, raw_scale(self.samples[:, None, size:].exp(), self.min_std).expand_as(output)],
-            -1,
-        )
+        scales = raw_scale(log_stds[:, None].exp(), self.min_std)
+        return torch.cat([output, scales.expand_as(output)], -1)
 
 
 def sample_posterior(
     model: Model,
     x: batches.Inputs,
-    y: Any,
+    y: TensorLike,
     *,
     sampler: str = "auto",
     prior_std: float = 1.0,
@@ -144,43 +141,40 @@ def sample_posterior(
         raise ValueError("sampling needs chains >= 1, draws >= 4, warmup >= 10 and prior_std > 0")
     curvature.check_plain(model, "sample_posterior")
     network, likelihood = copy.deepcopy((model.network, model.likelihood))
-    x, y = batches.moved(x, model.anchor()), as_tensor(y).to(model.anchor().device)
+    x = batches.moved(x, model.anchor())
+    y = as_tensor(y).to(model.anchor().device)
     if batches.count(x) != len(y):
         raise ValueError(f"x has {batches.count(x)} rows and y has {len(y)}")
     model.check_targets(x, y)
-    likelihood.predictive(model.opinions().whole(batches.take(x, slice(2))))  # type: ignore[arg-type]
+    likelihood.predictive(mean_of(model.outputs(batches.take(x, slice(2)))))  # Checks its width.
     start = Flat(network).vector()
     stds = torch.full_like(start, prior_std)
     if isinstance(likelihood, MeanAndScale) and likelihood.scale == "learned":
         start = torch.cat([start, likelihood.log_std.detach().to(start)])
         stds = torch.cat([stds, torch.full_like(start[len(stds) :], _NOISE_PRIOR_STD)])
-        options: dict[str, Any] = likelihood.options | {"scale": "predicted"}
-        likelihood = type(likelihood)(**options)
+        likelihood = type(likelihood)(**likelihood.options | {"scale": "predicted"})
     wrapper = Sampled(network.eval(), start[None])
     result = Model(wrapper, likelihood).eval()
 
-    def log_likelihood(position: Tensor, rows: Any) -> Tensor:
+    def log_likelihood(position: Tensor, rows: slice | Tensor) -> Tensor:
         wrapper.samples = position
         return result.likelihood.log_prob(result(batches.take(x, rows)), y[rows])
 
     with private_randomness(seed, start.device), torch.no_grad():
-        spread = 0.1 * start.square().mean().sqrt().clamp(min=0.01)
+        spread = _SCATTER * start.square().mean().sqrt().clamp(min=0.01)
         scattered = start + spread * torch.randn(chains, len(start)).to(start)
-        wrapper.samples = sample(
-            log_likelihood, scattered, stds, len(y), sampler, draws, warmup
-        ).flatten(0, 1)
-        members = result.predict(batches.take(x, torch.randperm(len(y))[:32])).members
+        samples = sample(log_likelihood, scattered, stds, len(y), sampler, draws, warmup)
+        wrapper.samples = samples.flatten(0, 1)
+        members = result.predict(batches.take(x, torch.randperm(len(y))[:_DIAGNOSED_ROWS])).members
     diagnostics = Diagnostics.of(members.unflatten(0, (draws, chains)))
-    wrapper.convergence = wrapper.convergence.new_tensor(
-        [diagnostics.r_hat, diagnostics.effective_size]
-    )
+    wrapper.convergence = wrapper.convergence.new_tensor(astuple(diagnostics))
     if diagnostics.complaint:
         warnings.warn(f"{diagnostics.complaint}; raise draws and warmup", stacklevel=2)
     return result
 
 
 def sample(
-    log_likelihood: Callable[[Tensor, Any], Tensor],
+    log_likelihood: Callable[[Tensor, slice | Tensor], Tensor],
     start: Tensor,
     prior_stds: Tensor,
     n_rows: int,
@@ -194,22 +188,23 @@ def sample(
 ) -> Tensor:
     """`[draws, chains, weights]`. `log_likelihood(position, rows)` is `[chains, rows]`."""
     if sampler == "auto":
-        sampler = "hmc" if n_rows * (start.shape[1] + 100) <= _HMC_WORK else "sghmc"
+        sampler = "hmc" if n_rows * (start.shape[1] + _ROW_OVERHEAD) <= _HMC_WORK else "sghmc"
     whole = sampler == "hmc" or n_rows <= _BATCH
 
-    def gradient(position: Tensor) -> tuple[Tensor, Tensor]:
+    def evaluate(position: Tensor) -> samplers.Point:
         rows = slice(None) if whole else torch.randint(n_rows, (_BATCH,), device=position.device)
         with torch.enable_grad():
             free = position.detach().requires_grad_()
-            energy = -log_likelihood(free, rows).double().mean(1) * n_rows
-            (force,) = torch.autograd.grad(energy.sum(), free)
+            nll = -log_likelihood(free, rows).double().mean(1) * n_rows
+            (gradient,) = torch.autograd.grad(nll.sum(), free)
         scaled = position / prior_stds
-        return energy.detach() + scaled.double().square().sum(1) / 2, force + scaled / prior_stds
+        energy = nll.detach() + scaled.double().square().sum(1) / 2
+        return samplers.Point(position, energy, gradient + scaled / prior_stds)
 
-    start = samplers.descend(gradient, start, descent)
+    start = samplers.descend(evaluate, start, descent)
     stride = max_leaps if sampler == "hmc" else _THIN
     if time_limit is not None:  # Draws move less, and so mix worse, but there are as many.
-        seconds = min(timeit.repeat(lambda: gradient(start), number=1, repeat=2))
+        seconds = min(timeit.repeat(lambda: evaluate(start), number=1, repeat=2))
         stride = min(max(int(time_limit / seconds / (draws + warmup)), 1), stride)
     advance = samplers.hamiltonian if sampler == "hmc" else samplers.stochastic
-    return advance(gradient, start, draws, warmup, stride)
+    return advance(evaluate, start, draws, warmup, stride)

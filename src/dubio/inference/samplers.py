@@ -1,122 +1,149 @@
-"""Self-tuning samplers, for several chains at once. Positions are `[chains, weights]`.
-
-A `Gradient` gives each chain's energy (its negative log posterior) and that energy's gradient.
-"""
+"""Self-tuning samplers, for several chains at once. Positions are `[chains, weights]`."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Gradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+_MAX_DENSE = 32  # Weights. A dense mass undoes correlations, but needs more warm-up to estimate.
+_DENSE_LR, _DIAGONAL_LR = 0.1, 0.01  # Few weights may have far to go; a network's would overshoot.
 
-_MAX_DENSE = 32
-_ACCEPTANCE = 0.8
-_TRAJECTORY = math.pi / 2
-_FRICTION, _MAX_HEAT = 0.05, 1.15
+_ACCEPTANCE = 0.8  # Higher takes shorter steps, and so more of them.
+_TRAJECTORY = math.pi / 2  # A quarter of a Gaussian's period, after which a draw is independent.
+_STEP_JITTER, _LENGTH_JITTER = 0.2, 0.4  # Enough to break up orbits that return to their start.
+_MASS_UPDATES = (0.2, 0.45, 0.8)  # Shares of warm-up. The rest tunes the step to the last mass.
+_DENSE_STEP, _DIAGONAL_STEP = 0.5, 0.03  # After a new mass. A diagonal one leaves stiff directions.
+_GAIN, _GAIN_DECAY = 2, 0.6  # Of the step's tuning: more gain is quicker, more decay is steadier.
+_SURE_ACCEPTANCE, _SURE_BOOST = 0.98, 3  # Such a step is far too short, so it grows faster.
+
+_FRICTION = 0.05  # More absorbs the noise of minibatches, and explores more slowly.
+_MAX_HEAT = 1.15  # The mean squared velocity, ideally one. More allows longer steps, and more bias.
+_START_STEP, _MAX_STEP, _STEP_CHANGE = 0.02, 0.15, 0.01  # Longer mixes faster, until unstable.
+_HEAT_RATE, _SCALE_RATE = 0.05, 0.01  # Of running means: higher follows sooner, with more noise.
+_HEAT_CLIP, _GRADIENT_CLIP = 4, 20  # So that one wild batch cannot derail a chain.
 
 
-def descend(gradient: Gradient, position: Tensor, steps: int) -> Tensor:
+class Point(NamedTuple):
+    """Each chain's position, its energy (the negative log posterior) and that energy's gradient."""
+
+    position: Tensor
+    energy: Tensor
+    gradient: Tensor
+
+
+Target = Callable[[Tensor], Point]
+
+
+def descend(target: Target, position: Tensor, steps: int) -> Tensor:
     """Adam, to bring each chain to where the posterior has its mass."""
     position = position.clone()
     optimizer = torch.optim.Adam([position], betas=(0.9, 0.99))
-    peak = 0.1 if position.shape[1] <= _MAX_DENSE else 0.01
+    peak = _DENSE_LR if position.shape[1] <= _MAX_DENSE else _DIAGONAL_LR
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = peak * min((step + 1) / 10, 1 - step / steps)
-        position.grad = gradient(position)[1].nan_to_num(0, 0, 0)
+        position.grad = target(position).gradient.nan_to_num(0, 0, 0)
         optimizer.step()
     return position.detach()
 
 
-def hamiltonian(
-    gradient: Gradient, position: Tensor, draws: int, warmup: int, max_leaps: int
-) -> Tensor:
+def hamiltonian(target: Target, start: Tensor, draws: int, warmup: int, max_leaps: int) -> Tensor:
     """`[draws, chains, weights]` by HMC (Neal 2011). Warm-up tunes each chain's step and mass."""
-    dense = position.shape[1] <= _MAX_DENSE
-    energy, force = gradient(position)
-    root = torch.diag_embed(torch.ones_like(position)) if dense else torch.ones_like(position)
-    log_step = -force.square().sum(1).clamp(min=1).log() / 2
-    window: list[tuple[Tensor, Tensor]] = []
-    ends, since, kept = {int(warmup * share) for share in (0.2, 0.45, 0.8)}, 0, []
+    dense = start.shape[1] <= _MAX_DENSE
+    point = target(start)
+    root = torch.diag_embed(torch.ones_like(start)) if dense else torch.ones_like(start)
+    log_step = -point.gradient.square().sum(1).clamp(min=1).log() / 2
+    mass_updates = {int(warmup * share) for share in _MASS_UPDATES}
+    window: list[Point] = []
+    kept = []
+    for iteration in range(warmup + draws):
+        jitter = 1 - _STEP_JITTER + 2 * _STEP_JITTER * torch.rand_like(start[:, :1])
+        length = _TRAJECTORY * (1 - _LENGTH_JITTER + 2 * _LENGTH_JITTER * float(torch.rand(())))
+        leaps = min(math.ceil(length / float(log_step.median().exp())), max_leaps)
+        point, chance = _transition(target, point, root, log_step.exp()[:, None] * jitter, leaps)
+        if iteration >= warmup:
+            kept.append(point.position)
+            continue
+        window.append(point)
+        error = (chance - _ACCEPTANCE).to(log_step)
+        error = torch.where(chance > _SURE_ACCEPTANCE, error * _SURE_BOOST, error)
+        log_step = log_step + error * _GAIN / len(window) ** _GAIN_DECAY
+        if iteration in mass_updates and len(window) > 4:
+            root = _mass_root(window, dense)
+            log_step = torch.full_like(log_step, math.log(_DENSE_STEP if dense else _DIAGONAL_STEP))
+            window = []
+    return torch.stack(kept)
+
+
+def _transition(
+    target: Target, old: Point, root: Tensor, step: Tensor, leaps: int
+) -> tuple[Point, Tensor]:
+    """Leapfrog steps and a Metropolis test: where each chain ends, and its chance of moving."""
+    dense = root.ndim == 3
+    transposed = root.mT if dense else root
 
     def times(matrix: Tensor, vector: Tensor) -> Tensor:
         return (matrix @ vector[..., None])[..., 0] if dense else matrix * vector
 
-    for iteration in range(warmup + draws):
-        step = log_step.exp()[:, None] * (0.8 + 0.4 * torch.rand_like(position[:, :1]))
-        length = _TRAJECTORY * (0.6 + 0.8 * float(torch.rand(())))
-        leaps = min(math.ceil(length / float(log_step.median().exp())), max_leaps)
-        momentum = start = torch.randn_like(position)
-        moved, new_force, back = position, force, root.mT if dense else root
-        for leap in range(leaps):
-            momentum = momentum - (1 if leap else 0.5) * step * times(back, new_force)
-            moved = moved + step * times(root, momentum)
-            new_energy, new_force = gradient(moved)
-        momentum = momentum - step * times(back, new_force) / 2
-        gain = energy - new_energy + (start.square() - momentum.square()).sum(1) / 2
-        chance = gain.nan_to_num(-math.inf).clamp(max=0).exp()
-        accepted = torch.rand_like(chance) < chance
-        position, force = (
-            a.where(accepted[:, None], b) for a, b in [(moved, position), (new_force, force)]
-        )
-        energy = new_energy.where(accepted, energy)
-        if iteration >= warmup:
-            kept.append(position)
-            continue
-        since += 1
-        log_step = (
-            log_step
-            + (chance - _ACCEPTANCE).to(log_step) * (1 + 2 * (chance > 0.98)) * 2 / since**0.6
-        )
-        window.append((position, force))
-        if iteration in ends and len(window) > 4:
-            positions, forces = map(torch.stack, zip(*window, strict=True))
-            root = _mass_root(positions, forces, dense)
-            log_step = torch.full_like(log_step, math.log(0.5 if dense else 0.03))
-            window, since = [], 0
-    return torch.stack(kept)
+    momentum = initial = torch.randn_like(old.position)
+    new = old
+    for leap in range(leaps):
+        momentum = momentum - (1 if leap else 0.5) * step * times(transposed, new.gradient)
+        new = target(new.position + step * times(root, momentum))
+    momentum = momentum - step * times(transposed, new.gradient) / 2
+    log_ratio = old.energy - new.energy + (initial.square() - momentum.square()).sum(1) / 2
+    chance = log_ratio.nan_to_num(-math.inf).clamp(max=0).exp()
+    accepted = torch.rand_like(chance) < chance
+    position = new.position.where(accepted[:, None], old.position)
+    gradient = new.gradient.where(accepted[:, None], old.gradient)
+    return Point(position, new.energy.where(accepted, old.energy), gradient), chance
 
 
-def _mass_root(positions: Tensor, forces: Tensor, dense: bool) -> Tensor:
-    """A root of the geometric mean of cov(position) and cov(force)^-1.
+def _mass_root(window: list[Point], dense: bool) -> Tensor:
+    """A root of the geometric mean of cov(position) and cov(gradient)^-1.
 
     For a Gaussian that is the exact covariance, however little the chains have moved.
     """
-    moves, pushes = (part.double() - part.double().mean(0) for part in (positions, forces))
+    like = window[0].position
+    positions, _, gradients = (torch.stack(part).double() for part in zip(*window, strict=True))
+    positions, gradients = positions - positions.mean(0), gradients - gradients.mean(0)
     if not dense:
-        ratio = moves.square().mean(0) / pushes.square().mean(0).clamp(min=1e-300)
-        return ratio.clamp(1e-24, 1e4).pow(0.25).to(positions)
+        ratio = positions.square().mean(0) / gradients.square().mean(0).clamp(min=1e-300)
+        return ratio.clamp(1e-24, 1e4).pow(0.25).to(like)
 
     def power(matrix: Tensor, exponent: float) -> Tensor:
         values, vectors = torch.linalg.eigh(matrix)
-        return (
-            vectors * values.clamp(min=1e-12 * float(values[-1]) + 1e-150) ** exponent @ vectors.T
-        )
+        floor = 1e-12 * float(values[-1]) + 1e-150
+        return vectors * values.clamp(min=floor) ** exponent @ vectors.T
 
-    spread, push = (part.flatten(0, 1).T @ part.flatten(0, 1) for part in (moves, pushes))
-    half, inverse = power(push, 0.5), power(push, -0.5)
-    root = power(inverse @ power(half @ spread @ half, 0.5) @ inverse, 0.5)
-    return root.to(positions).expand(positions.shape[1], -1, -1)
+    covariance, precision = (v.flatten(0, 1).T @ v.flatten(0, 1) for v in (positions, gradients))
+    half, inverse = power(precision, 0.5), power(precision, -0.5)
+    root = power(inverse @ power(half @ covariance @ half, 0.5) @ inverse, 0.5)
+    return root.to(like).expand(len(like), -1, -1)
 
 
-def stochastic(gradient: Gradient, position: Tensor, draws: int, warmup: int, thin: int) -> Tensor:
+def stochastic(target: Target, position: Tensor, draws: int, warmup: int, thin: int) -> Tensor:
     """`[draws, chains, weights]` by stochastic-gradient HMC (Chen et al. 2014).
 
     Warm-up scales each weight by its gradient's size (Springenberg et al. 2016), and shortens the
     step until the noise of minibatches no longer heats the chain.
     """
-    velocity, squares = torch.randn_like(position), gradient(position)[1].square() + 1
-    step, heat, kept = position.new_tensor(0.02), position.new_ones(()), []
+    velocity = torch.randn_like(position)
+    squares = target(position).gradient.square() + 1
+    step = position.new_tensor(_START_STEP)
+    heat = position.new_ones(())
+    kept = []
     for iteration in range((warmup + draws) * thin):
-        force = gradient(position)[1].nan_to_num(0, 0, 0)
+        gradient = target(position).gradient.nan_to_num(0, 0, 0)
         if iteration < warmup * thin:
-            squares.lerp_(force.square() + 1e-2, max(0.01, 1 / (iteration + 2)))
+            squares.lerp_(gradient.square() + 1e-2, max(_SCALE_RATE, 1 / (iteration + 2)))
             scale = squares.rsqrt()
-            heat = heat.lerp(velocity.square().mean().clamp(max=4), 0.05)
-            step = (step * (0.01 * (_MAX_HEAT - heat).sign()).exp()).clamp(max=0.15)
+            heat = heat.lerp(velocity.square().mean().clamp(max=_HEAT_CLIP), _HEAT_RATE)
+            step = (step * (_STEP_CHANGE * (_MAX_HEAT - heat).sign()).exp()).clamp(max=_MAX_STEP)
         noise = torch.randn_like(velocity) * math.sqrt(_FRICTION * (2 - _FRICTION))
-        velocity = (1 - _FRICTION) * velocity - step * (scale * force).clamp(-20, 20) + noise
+        scaled = (scale * gradient).clamp(-_GRADIENT_CLIP, _GRADIENT_CLIP)
+        velocity = (1 - _FRICTION) * velocity - step * scaled + noise
         position = position + step * scale * velocity
         if iteration >= warmup * thin and (iteration + 1) % thin == 0:
             kept.append(position)
@@ -136,6 +163,5 @@ def diagnose(values: Tensor) -> tuple[Tensor, Tensor]:
     correlation[0] = 1
     pairs = correlation[: half // 2 * 2].unflatten(0, (-1, 2)).sum(1).cummin(0).values.clamp(min=0)
     size = half * chains.shape[1]
-    return (total / within).nan_to_num(1).sqrt(), size / (2 * pairs.sum(0) - 1).clamp(
-        min=1 / math.log10(size)
-    )
+    correlation_time = (2 * pairs.sum(0) - 1).clamp(min=1 / math.log10(size))
+    return (total / within).nan_to_num(1).sqrt(), size / correlation_time
