@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -92,13 +92,13 @@ class Detector(ABC):
         return self.state[name]
 
     def _logits(self, x: batches.Inputs) -> Tensor:
-        logits = (as_tensor(x) if self.network is None else run(self.network, x)).double()
+        logits = (_tensor(x) if self.network is None else run(self.network, x)).double()
         logits = logits.reshape(len(logits), -1)
         return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
     def _features(self, x: batches.Inputs) -> list[Tensor]:
         if self.network is None:
-            return [as_tensor(x).flatten(1)]
+            return [_tensor(x).flatten(1)]
         if not self.layers and "inputs_of" not in self.state:
             # The second convolution's input is what the first block made.
             early = names_in_order(self.network, x, nn.Conv2d)[1:2] if self.looks_early else []
@@ -135,6 +135,12 @@ class SavedDetector:
         detector = self.kind(network, **self.options)
         detector.state = self.state
         return detector
+
+
+def _tensor(x: batches.Inputs) -> Tensor:
+    if isinstance(x, Mapping | tuple):
+        raise TypeError("without a network, x must be one tensor of features or logits")
+    return batches.first(x)
 
 
 def _positions(y: TensorLike) -> Tensor:

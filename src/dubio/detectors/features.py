@@ -1,6 +1,6 @@
 """One vector of features for each input, from the layers of a network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -38,8 +38,8 @@ def _pooled(features: Tensor, x: batches.Inputs) -> Tensor:
         signs = features.sign().mean(space)
         variance = features.square().mean(space) - mean.square()
         return torch.cat([mean, variance.clamp(min=1e-12).sqrt(), signs], 1)
-    mask = x.get("attention_mask") if hasattr(x, "get") else None
-    if mask is None or mask.shape != features.shape[:2]:
+    mask = x.get("attention_mask") if isinstance(x, Mapping) else None
+    if not isinstance(mask, Tensor) or mask.shape != features.shape[:2]:
         return features.mean(1)
     weights = mask.to(features)[..., None]
     return (features * weights).sum(1) / weights.sum(1)

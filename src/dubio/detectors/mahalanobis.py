@@ -70,7 +70,7 @@ class Mahalanobis(Detector):
         if self.options["perturbation"]:
             if not isinstance(x, Tensor) or not x.is_floating_point():
                 raise ValueError("perturbation needs inputs that are one tensor of real numbers")
-            x = x if self.network is None else batches.moved(x, batches.anchor_of(self.network))
+            x = x if self.network is None else x.to(batches.anchor_of(self.network))
             with torch.enable_grad():
                 free = x.detach().requires_grad_()
                 (gradient,) = torch.autograd.grad(self._distance(free).sum(), free)

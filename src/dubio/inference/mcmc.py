@@ -152,7 +152,7 @@ def sample_posterior(
     if isinstance(likelihood, MeanAndScale) and likelihood.scale == "learned":
         start = torch.cat([start, likelihood.log_std.detach().to(start)])
         stds = torch.cat([stds, torch.full_like(start[len(stds) :], _NOISE_PRIOR_STD)])
-        likelihood = type(likelihood)(**likelihood.options | {"scale": "predicted"})
+        likelihood = type(model.likelihood)(**likelihood.options | {"scale": "predicted"})
     wrapper = Sampled(network.eval(), start[None])
     result = Model(wrapper, likelihood).eval()
 

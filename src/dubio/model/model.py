@@ -1,5 +1,6 @@
 """A network and a likelihood: the thing that is trained, predicts, and is saved."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Self
 
@@ -182,14 +183,15 @@ class Model(nn.Module):
 
         With `temperature`, a random half of the rows first rescales a classifier's logits.
         """
-        if y is None:
+        if y is not None:
+            output, y = self.outputs(x), as_tensor(y)
+        elif isinstance(x, Iterable):
             opinions = self.opinions()
             pairs = [(opinions(inputs), targets) for inputs, targets in batches.pairs(x)]
             output = gather([outputs for outputs, _ in pairs])
             y = torch.cat([targets for _, targets in pairs])
         else:
-            output = self.outputs(x)
-        y = as_tensor(y)
+            raise TypeError("pass both x and y, or a DataLoader of (x, y) batches")
         predictive = self.predictive(output)
         if temperature:
             if not isinstance(predictive, ClassPredictive):
