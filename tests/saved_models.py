@@ -39,7 +39,7 @@ from dubio.tabular.networks import recipes
 
 FOLDER = Path(__file__).parent / "saved"
 # Constants that only set how closely a fixed formula is worked out.
-ACCURACY = {"_MAX_FULL", "_RANK", "_WINDOW"}
+ACCURACY = {"_WINDOW"}
 METHODS = ["ensemble", "gp", "variational", "dropout", "mcmc", "laplace"]
 
 

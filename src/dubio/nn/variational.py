@@ -1,5 +1,6 @@
 """Layers with uncertain weights (Blundell et al. 2015). `fit` weighs their KL divergence."""
 
+from dubio._base.randomness import private_randomness
 import copy
 from collections.abc import Callable
 from functools import partial
@@ -25,9 +26,19 @@ _CONV_OPTIONS = ("in_channels", "out_channels", "kernel_size", "padding", "paddi
 class _Variational(RandomLayer):
     def __init__(self, start: Tensor, prior: PriorChoice, posterior: str | Factory) -> None:
         super().__init__()
-        self.posterior = posterior_from(posterior, start, limited=prior == "auto")
-        limited = prior == "auto" and is_wide(start.shape, Gaussian.max_narrow_weights)
+        self.default_prior = prior == "auto"
+        self.posterior = posterior_from(posterior, start, limited=self.default_prior)
+        limited = self.default_prior and is_wide(start.shape, Gaussian.max_narrow_weights)
         self.prior = WeightPrior(1.0 if limited else prior, start.numel())
+
+    def rebuild_for(self, saved: dict[str, Tensor]) -> None:
+        """A file, and not today's default, says which kind of Gaussian the posterior is."""
+        if isinstance(self.posterior, Gaussian):
+            start = self.posterior.mean.detach()
+            kinds = {"posterior.lower": "full", "posterior.directions": "low_rank"}
+            kind = next((kinds[name] for name in saved if name in kinds), "mean_field")
+            with private_randomness(None):
+                self.posterior = posterior_from(kind, start, self.default_prior)
 
     def kl(self) -> Tensor:
         return self.prior.divergence_of(self.posterior)
@@ -164,7 +175,7 @@ def _twin(layer: nn.Linear | nn.Conv2d, prior: PriorChoice, posterior: str) -> _
     else:
         options = {name: getattr(layer, name) for name in (*_CONV_OPTIONS, *_GEOMETRY)}
         build = partial(Conv2dVariational, **options)
-    with torch.random.fork_rng([]):
+    with private_randomness(None):
         twin = build(prior=prior, posterior=posterior, bias=layer.bias is not None)
     assert isinstance(twin.posterior, Gaussian)
     twin.to(layer.weight).train(layer.training)

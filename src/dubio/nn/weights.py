@@ -113,6 +113,8 @@ class Gaussian(WeightPosterior):
 class LowRank(Gaussian):
     """Covariance D (I + U U^T) D, with D diagonal."""
 
+    sized_by_data = True  # A file says what the rank is.
+
     def __init__(self, start: Tensor, std: float) -> None:
         super().__init__(start, std)
         size = start.numel()

@@ -16,7 +16,7 @@ class ModuleState:
 
     A layer lists the attributes that hold such numbers in `saved_settings`. Each is stored under
     its name, and under the layer's path too where layers differ. A layer that is `sized_by_data`
-    takes its tensors' shapes from the file.
+    takes its tensors' shapes from the file, and one with `rebuild_for(tensors)` its whole form.
     """
 
     tensors: dict[str, Tensor]
@@ -33,6 +33,10 @@ class ModuleState:
 
     def load_into(self, module: nn.Module) -> None:
         """The module takes the saved dtypes. A mismatch is a RuntimeError, as in torch."""
+        for path, layer in list(module.named_modules()):
+            if rebuild := getattr(layer, "rebuild_for", None):
+                own_names = (name for name in self.tensors if name.startswith(f"{path}."))
+                rebuild({name[len(path) + 1 :]: self.tensors[name] for name in own_names})
         for path, layer, name in _settings_of(module):
             if name not in self.settings:
                 raise RuntimeError(f"it has a {type(layer).__name__}, and the file has none")
