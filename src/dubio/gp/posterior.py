@@ -54,11 +54,11 @@ class Posterior(nn.Module):
         explained = self._explained(cross)
         variance = (kernel.diagonal(x) - explained.square().sum(1)).clamp(min=0)
 
-        def jointly(n: int) -> Tensor:
+        def sample_joint(n: int) -> Tensor:
             draws = gaussian_draws(kernel(x, x) - explained.mT @ explained, n)
             return mean[torch.randint(len(mean), (n,))] + draws.mT
 
-        return Latent(mean, variance.sqrt().T.expand_as(mean), jointly=jointly)
+        return Latent(mean, variance.sqrt().T.expand_as(mean), sample_joint=sample_joint)
 
     def at(self, x: Tensor) -> Latent:
         """The same, a few rows at a time, and so without joint draws."""

@@ -101,13 +101,14 @@ class LastLayerSums:
         # Wide products stay in float32, which halves their cost. Their sums are float64.
         if features.shape[1] * diagonal.shape[1] <= _AUTO_FULL_LAST:
             features, diagonal = features.double(), diagonal.double()
-        less = information.less
-        rank_one = torch.zeros_like(diagonal) if less is None else less.to(diagonal)
+        rank_one = torch.zeros_like(diagonal)
+        if information.rank_one is not None:
+            rank_one = information.rank_one.to(diagonal)
         if self.structure == "diagonal":
             self.sums.add(diagonal=(diagonal - rank_one.square()).T @ features.square())
         elif self.structure == "full":
             self.sums.add(blocks=(diagonal.T[..., None] * features).mT @ features)
-            if less is not None:
+            if information.rank_one is not None:
                 shared = (rank_one[:, :, None] * features[:, None]).flatten(1)
                 self.sums.add(rank_one=shared.T @ shared)
         else:

@@ -79,12 +79,12 @@ class GaussianProcess(Wrapper):
             return latent
         variance = self.posterior.prior.noise_variance * self.log_noise(x).mean.exp()
         raw = raw_scale(variance.sqrt(), self.min_std)
-        draw = latent.jointly
+        draw = latent.sample_joint
         assert draw is not None
         return Latent(
             torch.cat([latent.mean, raw], -1),
             nn.functional.pad(latent.std, (0, 1)),
-            jointly=lambda n: torch.cat([draw(n), raw.expand(n, -1, -1)], -1),
+            sample_joint=lambda n: torch.cat([draw(n), raw.expand(n, -1, -1)], -1),
         )
 
 

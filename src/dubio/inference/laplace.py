@@ -53,7 +53,7 @@ class Linearised(Wrapper):
         parts = [_belief(out, self._whitened(j)) for out, j in curvature.jacobians(self.network, x)]
         joined = Latent.cat(parts)
 
-        def jointly(n: int) -> Tensor:
+        def sample_joint(n: int) -> Tensor:
             noise = None
             moves = []
             for _, jacobian in curvature.jacobians(self.network, x):
@@ -62,7 +62,7 @@ class Linearised(Wrapper):
                 moves.append(root @ noise)
             return joined.mean + torch.cat(moves).movedim(-1, 0).to(joined.mean)
 
-        return Latent(joined.mean, joined.std, joined.mixing, jointly)
+        return Latent(joined.mean, joined.std, joined.mixing, sample_joint)
 
     def _whitened(self, jacobian: Tensor) -> Tensor:
         scales = {b: (b.values + self.prior_precision).rsqrt() for b in self.curvatures}
@@ -79,21 +79,21 @@ def last_layer_belief(block: Block, precision: Tensor, features: Tensor, output:
     features = features @ right if right.numel() else features
     mixing = left if left.numel() else None
 
-    def jointly(n: int) -> Tensor:
+    def sample_joint(n: int) -> Tensor:
         moves = torch.stack([features @ (scales * torch.randn_like(scales)).T for _ in range(n)])
         return output + (moves if mixing is None else moves @ mixing.T)
 
-    return Latent(output, (features.square() @ scales.square().T).sqrt(), mixing, jointly)
+    return Latent(output, (features.square() @ scales.square().T).sqrt(), mixing, sample_joint)
 
 
 def _belief(output: Tensor, root: Tensor) -> Latent:
     """From `root` (`[N, P, R]`), whose product with its transpose is each row's covariance."""
 
-    def jointly(n: int) -> Tensor:
+    def sample_joint(n: int) -> Tensor:
         return output + (root @ torch.randn(root.shape[-1], n).to(root)).movedim(-1, 0)
 
     mixing = cholesky(root.double() @ root.double().mT).to(output)
-    return Latent(output, torch.ones_like(output), mixing, jointly)
+    return Latent(output, torch.ones_like(output), mixing, sample_joint)
 
 
 def laplace(
@@ -125,10 +125,12 @@ def laplace(
         linearise = _last_layer if weights == "last_layer" else _all_weights
         wrapper = linearise(plain, loader, structure, errors)
         chosen = network.get_submodule(wrapper.layer or "").parameters()
-        size = sum(float(parameter.double().square().sum()) for parameter in chosen)
+        squared_norm = sum(float(parameter.double().square().sum()) for parameter in chosen)
         values = torch.cat([block.values.flatten() for block in wrapper.curvatures])
         check_finite("the curvature (look for NaN in x)", values)
-        precision, noise_factor = evidence_optimum(values, size, prior_precision, errors.totals())
+        precision, noise_factor = evidence_optimum(
+            values, squared_norm, prior_precision, errors.totals()
+        )
         wrapper.prior_precision = values.new_tensor(precision)
         if noise_factor != 1:
             plain.likelihood.get_parameter("log_std").add_(math.log(noise_factor) / 2)
@@ -138,19 +140,22 @@ def laplace(
 
 
 def evidence_optimum(
-    values: Tensor, size: float, precision: float | None, errors: tuple[float, float] | None = None
+    values: Tensor,
+    squared_norm: float,
+    precision: float | None,
+    errors: tuple[float, float] | None = None,
 ) -> tuple[float, float]:
     """The prior precision, and the factor on the noise variance, by MacKay's (1992) fixed point.
 
-    `size` is the weights' squared norm. `errors` counts and sums the squared standardised errors.
-    With g effective parameters, precision = g / size and factor = sum / (count - g).
+    `squared_norm` is the weights'. `errors` counts and sums the squared standardised errors.
+    With g effective parameters, precision = g / squared_norm and factor = sum / (count - g).
     """
     found = precision or 1.0
     factor = 1.0
     for _ in range(200):
         effective_parameters = float((values / (values + found * factor)).sum())
         last_found, last_factor = found, factor
-        found = precision or min(max(effective_parameters / max(size, 1e-12), 1e-12), 1e8)
+        found = precision or min(max(effective_parameters / max(squared_norm, 1e-12), 1e-12), 1e8)
         if errors is not None:
             count, squares = errors
             factor = max(squares / max(count - effective_parameters, 1), 1e-12)

@@ -48,7 +48,7 @@ class Diagnostics:
         return cls(float(r_hat.max()), float(size.min()))
 
     @property
-    def complaint(self) -> str | None:
+    def warning(self) -> str | None:
         if self.r_hat <= _POOR_R_HAT and self.effective_size >= _POOR_SIZE:
             return None
         return (
@@ -58,15 +58,15 @@ class Diagnostics:
 
 
 class Flat:
-    """A module's trainable weights as one vector. `lead` axes of each stay in front."""
+    """A module's trainable weights as one vector. `batch_axes` axes of each stay in front."""
 
-    def __init__(self, module: nn.Module, lead: int = 0) -> None:
+    def __init__(self, module: nn.Module, batch_axes: int = 0) -> None:
         self.weights = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self.shapes = [weight.shape[lead:] for weight in self.weights.values()]
-        self.lead = lead
+        self.shapes = [weight.shape[batch_axes:] for weight in self.weights.values()]
+        self.batch_axes = batch_axes
 
     def vector(self) -> Tensor:
-        parts = (w.detach().reshape(*w.shape[: self.lead], -1) for w in self.weights.values())
+        parts = (w.detach().reshape(*w.shape[: self.batch_axes], -1) for w in self.weights.values())
         return torch.cat(list(parts), -1)
 
     def named(self, vector: Tensor) -> dict[str, Tensor]:
@@ -168,8 +168,8 @@ def sample_posterior(
         members = result.predict(batches.take(x, torch.randperm(len(y))[:_DIAGNOSED_ROWS])).members
     diagnostics = Diagnostics.of(members.unflatten(0, (draws, chains)))
     wrapper.convergence = wrapper.convergence.new_tensor(astuple(diagnostics))
-    if diagnostics.complaint:
-        warnings.warn(f"{diagnostics.complaint}; raise draws and warmup", stacklevel=2)
+    if diagnostics.warning:
+        warnings.warn(f"{diagnostics.warning}; raise draws and warmup", stacklevel=2)
     return result
 
 

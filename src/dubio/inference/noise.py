@@ -39,7 +39,7 @@ def with_fitted_scale(model: Model, loader: Loader, purpose: str) -> Model:
         if n_rows >= _MAX_ROWS:
             break
     output, y = torch.cat(outputs), torch.cat(targets)
-    errors = (y if likelihood.locates else y.log()) - output
+    errors = (y if likelihood.location_is_mean else y.log()) - output
     log_std = nn.Parameter(errors.square().mean(0).clamp(min=1e-24).log() / 2)
     likelihood.log_std = log_std
     likelihood.options["n_targets"] = len(log_std)

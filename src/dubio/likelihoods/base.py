@@ -21,16 +21,18 @@ _TRAINING_DRAWS = 8  # More make the gradient less noisy, and each step slower.
 
 @dataclass(frozen=True, eq=False)
 class Information:
-    """Each row's Fisher information about its outputs: diag(diagonal) - outer(less, less)."""
+    """Each row's Fisher information about its outputs: diag(`diagonal`) - `rank_one` squared."""
 
     diagonal: Tensor
-    less: Tensor | None = None
+    rank_one: Tensor | None = None
 
     def root(self) -> Tensor:
         """`[N, P, P]`, whose product with its transpose is the information."""
         roots = self.diagonal.sqrt()
         whole = torch.diag_embed(roots)
-        return whole if self.less is None else whole - self.less[:, :, None] * roots[:, None]
+        return (
+            whole if self.rank_one is None else whole - self.rank_one[:, :, None] * roots[:, None]
+        )
 
 
 class Likelihood(nn.Module, ABC):

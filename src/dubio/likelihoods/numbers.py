@@ -27,7 +27,7 @@ class MeanAndScale(RegressionLikelihood):
     """
 
     # Whether the location is the target's own mean.
-    locates: ClassVar[bool] = True
+    location_is_mean: ClassVar[bool] = True
     # About the location and about the log of the scale, at a scale of one.
     _standard_information = (1.0, 2.0)
 
@@ -53,7 +53,7 @@ class MeanAndScale(RegressionLikelihood):
         return Information(torch.cat([location / std.square(), scale * (slope / std).square()], 1))
 
     def mean_targets(self, y: Tensor) -> Tensor | None:
-        return y.reshape(len(y), -1) if self.locates else None
+        return y.reshape(len(y), -1) if self.location_is_mean else None
 
     def start_noise(self, std: Tensor) -> Tensor | None:
         if self.scale == "learned":
@@ -129,7 +129,7 @@ class Laplace(MeanAndScale):
 class LogNormal(MeanAndScale):
     """Positive targets. The location and `scale` are those of the target's log."""
 
-    locates = False
+    location_is_mean = False
 
     def __init__(self, scale: Scale, *, beta: float = 0.0, n_targets: int = 1) -> None:
         # `beta` is ignored: weighting by the target's variance would leave only the largest rows.

@@ -88,7 +88,7 @@ class Model(nn.Module):
         with context.during(state):
             output = batches.call(self.network, x)
         if isinstance(output, Latent):
-            return output.opinions()
+            return output.with_opinion_axis()
         if not isinstance(output, Tensor):
             raise TypeError(
                 f"the network gives a {type(output).__name__}, where {self.likelihood!r} needs a "
@@ -168,8 +168,8 @@ class Model(nn.Module):
         seed = torch.Generator().seed() if seed is None else seed
         output = self.opinions(n, seed)(x)
         with private_randomness(seed, self.anchor().device), torch.no_grad():
-            if isinstance(output, Latent) and output.jointly is not None:
-                output = output.jointly(n)
+            if isinstance(output, Latent) and output.sample_joint is not None:
+                output = output.sample_joint(n)
             if isinstance(output, Latent):
                 raise ValueError("joint draws need a network with no random layer before its GP")
             if len(output) != n:

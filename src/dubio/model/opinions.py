@@ -36,13 +36,13 @@ class Opinions:
 
     def __call__(self, x: batches.Inputs) -> Output:
         if self.draws is None:
-            return _checked(self.whole(x), x)
+            return _checked(self.in_one_pass(x), x)
         x = batches.moved(x, self.anchor)
         parts: list[Output] = []
         done = 0
         while not parts or done < batches.count(x):
             size = self._rows_per_pass(self.draws, batches.first(x))
-            parts.append(self.whole(batches.take(x, slice(done, done + size))))
+            parts.append(self.in_one_pass(batches.take(x, slice(done, done + size))))
             done += size
         return _checked(gather(parts), x)
 
@@ -53,7 +53,7 @@ class Opinions:
         budget = _VALUES_PER_PASS * (_GPU_FACTOR if self.anchor.is_cuda else 1)
         return max(budget // max(cost, per_row), _MIN_ROWS)
 
-    def whole(self, x: batches.Inputs) -> Output:
+    def in_one_pass(self, x: batches.Inputs) -> Output:
         """In one pass. Draws vary slowest, and then members."""
         x = batches.moved(x, self.anchor)
         with torch.no_grad(), in_mode(self.model, training=False):

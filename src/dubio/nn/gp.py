@@ -68,11 +68,11 @@ class VariationalGaussianProcess(StartsFromData):
         mean = self.level + self.gain * (self.offset + (self.mean.double() @ whitened).T)
         std = self.gain * (residual + root.square().sum(1) + 1e-20).sqrt().T
 
-        def jointly(n: int) -> Tensor:
+        def sample_joint(n: int) -> Tensor:
             covariance = self.kernel(rows, rows) - whitened.T @ whitened + root.mT @ root
             return (mean + self.gain * gaussian_draws(covariance, n).mT).to(x)
 
-        return Latent(mean.to(x), std.to(x), jointly=jointly)
+        return Latent(mean.to(x), std.to(x), sample_joint=sample_joint)
 
     @property
     def inducing_points(self) -> Tensor:

@@ -1,6 +1,5 @@
 """Layers with uncertain weights (Blundell et al. 2015). `fit` weighs their KL divergence."""
 
-from dubio._base.randomness import private_randomness
 import copy
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dubio._base.randomness import private_randomness
 from dubio.nn import context
 from dubio.nn.roles import RandomLayer
 from dubio.nn.weights import Factory, Gaussian, WeightPrior, is_wide, posterior_from

@@ -14,19 +14,19 @@ class Latent:
     """output = mean + mixing @ (std * noise), with standard normal noise.
 
     `mean` and `std` are `[N, P]`, or `[S, N, P]` for several beliefs. `mixing` is None, `[P, P]`,
-    or has the shape of `mean` and one more P. `jointly(n)` draws `[n, N, P]` whole functions.
+    or has the shape of `mean` and one more P. `sample_joint(n)` draws `[n, N, P]` whole functions.
     """
 
     mean: Tensor
     std: Tensor
     mixing: Tensor | None = None
-    jointly: Callable[[int], Tensor] | None = None
+    sample_joint: Callable[[int], Tensor] | None = None
 
     @property
     def variance(self) -> Tensor:
         return self._mixed(self.std.square(), 2)
 
-    def opinions(self) -> Self:
+    def with_opinion_axis(self) -> Self:
         """With the leading axis."""
         if self.mean.ndim == 3:
             return self

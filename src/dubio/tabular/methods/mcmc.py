@@ -43,17 +43,17 @@ def train(problem: Problem) -> Trained:
     # Chains see different rows, so each is compared only with itself.
     means = likelihood.predictive(final(problem.x[:32].double())).members
     traces = means.unflatten(0, (-1, len(start.final.folds))).flatten(1)[:, None]
-    complaint = Diagnostics.of(traces).complaint
+    warning = Diagnostics.of(traces).warning
     held_out = likelihood.predictive(torch.cat(outputs, 1))
     core = Ensemble(problem.head, [final], Extrapolation.fit(problem, start.final.network))
-    return Trained(core, start.rows, held_out, [complaint] if complaint else [])
+    return Trained(core, start.rows, held_out, [warning] if warning else [])
 
 
 def _chains(problem: Problem, members: FoldMembers) -> FrozenNetwork:
     """A network whose members are draws, with the chains varying fastest."""
     start, device = members.network, problem.device
     network = start.thawed().to(device)
-    flat = Flat(network, lead=1)
+    flat = Flat(network, batch_axes=1)
     likelihood, y = problem.objective()
     x, y = problem.x.to(device), y.to(device)
     x = x.where(~x.isnan(), network.imputations[0])

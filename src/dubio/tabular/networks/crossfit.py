@@ -132,7 +132,7 @@ def _out_of_fold(
     thinned = [rows[:: math.ceil(len(rows) / max_rows)] for rows in scored]
     table = pad_sequence(thinned, batch_first=True, padding_value=-1)
     opinions = model.opinions()
-    parts = [opinions.whole(x[rows]) for rows in table[member_folds].split(PASS_ROWS, 1)]
+    parts = [opinions.in_one_pass(x[rows]) for rows in table[member_folds].split(PASS_ROWS, 1)]
     outputs = torch.cat([part for part in parts if isinstance(part, Tensor)], 1)
     scoring = outputs.unflatten(0, (-1, len(member_folds)))[:, member_folds >= 0]
     by_fold = scoring.reshape(-1, folds.count, *outputs.shape[1:])
