@@ -122,3 +122,8 @@ def test_a_new_ambiguous_number_is_refused_until_settled(command, tmp_path):
     assert "--decimal" in command("predict", "model", "new.csv", fails=True)
     written = pd.read_csv(io.StringIO(command("predict", "model", "new.csv", "--decimal", ",")))
     assert written.y_pred[0] == pytest.approx(51.23, abs=0.1)
+
+
+def test_a_network_is_not_for_the_command_line(command):
+    dubio.Energy().save("detector")
+    assert "open it in Python" in command("export", "detector", "-o", "graph", fails=True)

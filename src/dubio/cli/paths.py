@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from dubio import loading, storage  # noqa: F401  loading registers every tag
 from dubio._base.output import check_writable
-from dubio.loading import load
 from dubio.tabular.estimators import AnyEstimator
+from dubio.tabular.estimators.base import SavedEstimator
 
 
 def check_output(output: Path, *inputs: Path) -> None:
@@ -18,7 +19,7 @@ def check_output(output: Path, *inputs: Path) -> None:
 
 
 def open_model(path: Path) -> AnyEstimator:
-    model = load(path)
-    if not isinstance(model, AnyEstimator):
-        raise ValueError(f"{path} holds a {type(model).__name__}, which is for Python alone")
-    return model
+    saved = storage.read(path)
+    if not isinstance(saved, SavedEstimator):
+        raise ValueError(f"{path} is not a model of a table; open it in Python, with dubio.load")
+    return saved.restore()

@@ -18,7 +18,7 @@ from dubio._base.checks import as_tensor, check_finite, check_level
 from dubio._base.output import PathLike
 from dubio.calibration.conformal import conformal_quantile
 from dubio.detectors.features import read_features
-from dubio.inference.features import last_linear, names_in_order, run
+from dubio.inference.probing import last_linear, names_in_order, run
 from dubio.storage import storable
 
 Data = batches.Inputs | Iterable[object]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
-from dubio.inference.features import run
+from dubio.inference.probing import run
 from dubio.nn.modes import hooked
 
 

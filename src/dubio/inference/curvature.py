@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from dubio._base import batches
 from dubio._base.distributed import summed
-from dubio.inference.features import can_vectorise, run, watch
+from dubio.inference.probing import can_vectorise, run, watch
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import Information
 from dubio.model import Model

@@ -12,8 +12,8 @@ from dubio._base.checks import check_choice, check_finite, match_targets
 from dubio._base.linalg import cholesky
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, LastLayerSums, Loader, Sums
-from dubio.inference.features import features_and_output, last_linear, run, watch
 from dubio.inference.noise import with_fitted_scale
+from dubio.inference.probing import features_and_output, last_linear, run, watch
 from dubio.likelihoods import Categorical, Likelihood, Normal
 from dubio.model import Model
 from dubio.nn.roles import Options, Wrapper

@@ -17,7 +17,7 @@ from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor, check_choice
 from dubio._base.randomness import private_randomness
 from dubio.inference import curvature, samplers
-from dubio.inference.features import can_vectorise
+from dubio.inference.probing import can_vectorise
 from dubio.likelihoods.base import MIN_STD, raw_scale
 from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import Model

@@ -9,7 +9,7 @@ from torch import nn
 from dubio._base import batches, distributed
 from dubio._base.checks import match_targets
 from dubio.inference.curvature import Loader, check_plain
-from dubio.inference.features import run
+from dubio.inference.probing import run
 from dubio.likelihoods.foreign import FromLayer
 from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import Model

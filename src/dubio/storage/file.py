@@ -46,8 +46,8 @@ def read(path: PathLike) -> object:
             version = _checked_version(path, header.get("dubio", ""))
             names = file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}
-    except (SafetensorError, RuntimeError) as error:
-        raise ValueError(f"{path} is not a dubio model, or is cut short ({error})") from None
+    except (SafetensorError, RuntimeError):
+        raise ValueError(f"{path} is not a dubio model, or is cut short") from None
     text = header.get("tree", "")
     if header.get("sha256") != _digest(text, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")

@@ -6,7 +6,7 @@ from scipy import stats
 
 import dubio
 from dubio import metrics
-from dubio.tabular.targets import inference as target
+from dubio.tabular.targets import kinds as target
 
 
 def test_counts_get_whole_intervals_above_zero():

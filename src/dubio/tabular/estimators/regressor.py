@@ -20,7 +20,7 @@ from dubio.storage import storable
 from dubio.tabular.estimators.base import ColumnChoice
 from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
 from dubio.tabular.methods import METHODS
-from dubio.tabular.targets.inference import NOISE_SHAPES, Bounds, describe, infer
+from dubio.tabular.targets.kinds import NOISE_SHAPES, Bounds, describe, infer
 from dubio.tabular.targets.numbers import NumericTargets
 
 

@@ -16,7 +16,7 @@ from dubio.predictive import Predictive, RegressionPredictive
 from dubio.predictive.target_map import TargetMap
 from dubio.storage import storable
 from dubio.tabular.problem import Head, Problem, Trained
-from dubio.tabular.targets import inference
+from dubio.tabular.targets import kinds
 
 # Three Normals can be skewed and heavy-tailed at once. More overfit small tables.
 _COMPONENTS = 3
@@ -58,7 +58,7 @@ class NumericTargets:
 
     def latent(self, outcomes: pd.DataFrame) -> tuple[Tensor, Tensor, Tensor]:
         """What to train on, the spans behind it, and which rows are outliers."""
-        return inference.to_latent(self.target_map, as_tensor(self.observed(outcomes)))
+        return kinds.to_latent(self.target_map, as_tensor(self.observed(outcomes)))
 
     def calibrated(self, problem: Problem, trained: Trained) -> Self:
         held_out, rows = trained.held_out, trained.rows
