@@ -19,7 +19,15 @@ SAVED = saved_models.FOLDER
 FILES = sorted(SAVED.glob("*/*/*.dubio"))
 
 # These are facts, or say how a file is read. None of them is a choice that could be tuned.
-FIXED = {"_DAY", "_SCRAMBLE", "_SELU_FLOOR", "_OPSET", "MAX_BYTES", "MAX_HEADER_BYTES"}
+FIXED = {
+    "_DAY",
+    "_LOG_FLOOR",
+    "_SCRAMBLE",
+    "_SELU_FLOOR",
+    "_OPSET",
+    "MAX_BYTES",
+    "MAX_HEADER_BYTES",
+}
 
 
 def name_of(path):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 
 from dubio._base import batches
 from dubio._base.checks import check_choice, check_finite, match_targets
+from dubio._base.distributed import summed
 from dubio._base.linalg import cholesky
+from dubio._base.randomness import new_generator
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, LastLayerSums, Loader, Sums
 from dubio.inference.noise import with_fitted_scale
@@ -20,6 +23,9 @@ from dubio.nn.roles import Options, Wrapper
 from dubio.predictive.latent import Latent
 from dubio.storage import storable
 
+# The most rows that set how far probabilities soften. More are steadier, and Jacobians are slow.
+_SAMPLE_ROWS, _JACOBIAN_ROWS = 2048, 1024
+_MAX_LEVERAGE = 0.9  # Approximate curvature can claim more than one, which no row has.
 _ROWS_PER_PRODUCT = 1024  # Small batches wait and are joined, because one large product is quicker.
 
 
@@ -113,7 +119,8 @@ def laplace(
     Args:
         weights: "last_layer" or "all".
         structure: "full", "kron", "diagonal", or "auto" for the richest that is quick.
-        prior_precision: Of each weight's zero-mean prior. The default maximises the evidence.
+        prior_precision: Of each weight's zero-mean prior. The default maximises the evidence, and
+            then softens a classifier's probabilities only as far as the training rows allow.
     """
     check_choice("weights", weights, ("last_layer", "all"))
     check_choice("structure", structure, curvature.STRUCTURES)
@@ -121,9 +128,10 @@ def laplace(
         raise ValueError(f"prior_precision must be positive; got {prior_precision!r}")
     plain = with_fitted_scale(Model(network, likelihood), loader, "laplace")
     errors = _Errors(plain.likelihood)
+    sample = _Sample(_SAMPLE_ROWS if weights == "last_layer" else _JACOBIAN_ROWS)
     with torch.no_grad():
         linearise = _last_layer if weights == "last_layer" else _all_weights
-        wrapper = linearise(plain, loader, structure, errors)
+        wrapper = linearise(plain, loader, structure, errors, sample)
         chosen = network.get_submodule(wrapper.layer or "").parameters()
         squared_norm = sum(float(parameter.double().square().sum()) for parameter in chosen)
         values = torch.cat([block.values.flatten() for block in wrapper.curvatures])
@@ -136,6 +144,10 @@ def laplace(
             plain.likelihood.get_parameter("log_std").add_(math.log(noise_factor) / 2)
             for block in wrapper.curvatures:
                 block.values /= noise_factor
+        if isinstance(plain.likelihood, Categorical):
+            plain.likelihood.absorbed_variance = 0.0
+            if prior_precision is None:
+                plain.likelihood.moderate(*sample.as_if_new(wrapper))
     return Model(wrapper, plain.likelihood)
 
 
@@ -182,7 +194,54 @@ class _Errors:
         return (float(total("count")), float(total("squares"))) if self.needed else None
 
 
-def _last_layer(model: Model, loader: Loader, structure: str, errors: _Errors) -> Linearised:
+class _Sample:
+    """A random sample of the training rows. For a last layer, a row is its features and output."""
+
+    def __init__(self, max_rows: int) -> None:
+        self.max_rows = max_rows
+        self.share = 1.0
+        self.parts: list[batches.Batch] = []
+        self.n_rows = self.n_seen = 0
+        self.generator = new_generator(0)
+
+    def add(self, x: batches.Inputs, y: Tensor) -> None:
+        self.n_seen += len(y)
+        self._keep(x, y, self.share)
+        while self.n_rows > self.max_rows:
+            parts, self.parts, self.n_rows = self.parts, [], 0
+            self.share /= 2
+            for part in parts:
+                self._keep(*part, 0.5)
+
+    def _keep(self, x: batches.Inputs, y: Tensor, share: float) -> None:
+        rows = (torch.rand(len(y), generator=self.generator) < share).nonzero()[:, 0]
+        if len(rows):
+            self.parts.append((batches.take(x, rows), y[rows]))
+            self.n_rows += len(rows)
+
+    def as_if_new(self, wrapper: Linearised) -> tuple[Latent, Tensor]:
+        """Beliefs about these rows, as wide as they would be had the rows not been trained on."""
+        latent = self._beliefs(wrapper).with_opinion_axis()
+        values = torch.cat([block.values.flatten() for block in wrapper.curvatures])
+        effective_parameters = float((values / (values + wrapper.prior_precision)).sum())
+        n_outcomes = int(summed(torch.tensor(self.n_seen))) * max(latent.mean.shape[-1] - 1, 1)
+        # Leaving a row out divides its variance by one minus its leverage.
+        leverage = min(effective_parameters / n_outcomes, _MAX_LEVERAGE)
+        y = torch.cat([y for _, y in self.parts])
+        return replace(latent, std=latent.std / math.sqrt(1 - leverage)), y
+
+    def _beliefs(self, wrapper: Linearised) -> Latent:
+        if wrapper.layer is None:
+            return Latent.cat([wrapper(x) for x, _ in self.parts])
+        pairs = (x for x, _ in self.parts if isinstance(x, tuple))
+        features, output = (torch.cat(own) for own in zip(*pairs, strict=True))
+        block, precision = wrapper.curvatures[0], wrapper.prior_precision
+        return last_layer_belief(block, precision, features, output)
+
+
+def _last_layer(
+    model: Model, loader: Loader, structure: str, errors: _Errors, sample: _Sample
+) -> Linearised:
     name = sums = None
     waiting: list[tuple[Tensor, Tensor]] = []
 
@@ -197,6 +256,7 @@ def _last_layer(model: Model, loader: Loader, structure: str, errors: _Errors) -
         sums = sums or LastLayerSums(structure, output.shape[1], features.shape[1])
         if errors.needed:
             errors.add(output, y)
+        sample.add((features, output), y)
         waiting.append((features, output))
         if len(waiting) * len(output) >= _ROWS_PER_PRODUCT:
             flush(sums)
@@ -225,11 +285,14 @@ def _checked_last_layer(model: Model, x: batches.Inputs) -> str:
     )
 
 
-def _all_weights(model: Model, loader: Loader, structure: str, errors: _Errors) -> Linearised:
+def _all_weights(
+    model: Model, loader: Loader, structure: str, errors: _Errors, sample: _Sample
+) -> Linearised:
     def counted() -> Iterator[batches.Batch]:
         for x, y in batches.pairs(loader):
             if errors.needed:
                 errors.add(run(model.network, x).reshape(len(y), -1), y)
+            sample.add(x, y)
             yield x, y
 
     structure = curvature.choose_structure(structure, model.network)

@@ -8,6 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from dubio.predictive.base import widened
+
 
 @dataclass(frozen=True, eq=False)
 class Latent:
@@ -25,6 +27,23 @@ class Latent:
     @property
     def variance(self) -> Tensor:
         return self._mixed(self.std.square(), 2)
+
+    def variance_of(self, weights: Tensor) -> Tensor:
+        """The variance of each row's outputs summed with these weights, `[..., N]`."""
+        if self.mixing is not None:
+            weights = torch.einsum("...i,...ij->...j", weights, self.mixing.to(weights))
+        return (weights * self.std).square().sum(-1)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        per_row = self.mixing is not None and self.mixing.ndim > 2 and self.mixing.shape[-3] > 1
+        mixing = (
+            self.mixing[..., rows, :, :] if self.mixing is not None and per_row else self.mixing
+        )
+        return type(self)(self.mean[..., rows, :], self.std[..., rows, :], mixing)
+
+    def double(self) -> Self:
+        mixing = None if self.mixing is None else widened(self.mixing)
+        return type(self)(widened(self.mean), widened(self.std), mixing)
 
     def with_opinion_axis(self) -> Self:
         """With the leading axis."""

@@ -104,6 +104,7 @@ _IMPLIED_1: dict[str, dict[str, object]] = {
     "Shape": {"embedding_size": 4, "draws": 10},
 }
 _SETTINGS_1 = {
+    "absorbed_variance": None,
     "jitter": 1e-7,
     "latent_draws": 256,
     "max_narrow_outputs": 32,
@@ -113,6 +114,7 @@ _SETTINGS_1 = {
     "min_noise_share": 1e-10,
     "min_std": 1e-5,
     "quantile_draws": 4000,
+    "sinkhorn_sweeps": 4,
     "wide_latent_draws": 64,
 }
 _PERIODS_1 = {"day": 86_400.0, "week": 7 * 86_400.0, "year": 365.2425 * 86_400.0}

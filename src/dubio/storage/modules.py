@@ -20,11 +20,11 @@ class ModuleState:
     """
 
     tensors: dict[str, Tensor]
-    settings: dict[str, float]
+    settings: dict[str, float | None]
 
     @classmethod
     def of(cls, module: nn.Module) -> Self:
-        settings: dict[str, float] = {}
+        settings: dict[str, float | None] = {}
         for path, layer, name in _settings_of(module):
             value = getattr(layer, name)
             if settings.setdefault(name, value) != value:
