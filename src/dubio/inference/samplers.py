@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import scipy
 import torch
 from torch import Tensor
 
@@ -151,17 +152,51 @@ def stochastic(target: Target, position: Tensor, draws: int, warmup: int, thin: 
 
 
 def diagnose(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Split R-hat and effective sample size (Vehtari et al. 2021) of `[draws, chains, ...]`."""
+    """R-hat and the bulk effective sample size (Vehtari et al. 2021) of `[draws, chains, ...]`.
+
+    R-hat is the larger of two, on split chains. That of the ranks finds chains in different places,
+    and that of the folded ranks finds chains of different widths.
+    """
     half = len(values) // 2
-    chains = torch.cat([values[:half], values[-half:]], 1).double().flatten(2)
-    centred = chains - chains.mean(0)
-    spectrum = torch.fft.rfft(centred, 2 * half, 0).abs().square()
-    autocovariance = torch.fft.irfft(spectrum, 2 * half, 0)[:half].mean(1) / half
-    within = autocovariance[0] * half / (half - 1)
-    total = autocovariance[0] + chains.mean(0).var(0)
-    correlation = (1 - (within - autocovariance) / total).nan_to_num(0)
+    chains = torch.cat([values[:half], values[-half:]], 1).detach().cpu().double()
+    chains = chains.reshape(half, chains.shape[1], -1)
+    median = chains.flatten(0, 1).quantile(0.5, 0)
+    bulk = _rank_normalised(chains)
+    folded = _rank_normalised((chains - median).abs())
+    return _r_hat(bulk).maximum(_r_hat(folded)), _effective_size(bulk)
+
+
+def _rank_normalised(chains: Tensor) -> Tensor:
+    """The normal scores of the draws' ranks among all chains. Tied draws share their mean rank."""
+    pooled = chains.flatten(0, 1)
+    ranks = torch.tensor(scipy.stats.rankdata(pooled.numpy(), axis=0), dtype=torch.float64)
+    scores = torch.special.ndtri((ranks - 3 / 8) / (len(pooled) + 1 / 4))
+    return scores.reshape(chains.shape)
+
+
+def _variances(chains: Tensor) -> tuple[Tensor, Tensor]:
+    """The variance within a chain, and the estimate of the posterior's that counts all chains."""
+    means = chains.mean(0)
+    spread = (chains - means).square().mean((0, 1))
+    return spread * len(chains) / (len(chains) - 1), spread + means.var(0)
+
+
+def _r_hat(chains: Tensor) -> Tensor:
+    within, total = _variances(chains)
+    # Chains that all hold one value agree.
+    return (total / within).sqrt().where(total != 0, 1)
+
+
+def _effective_size(chains: Tensor) -> Tensor:
+    """Autocorrelations are summed in pairs, while those stay positive and fall (Geyer 1992)."""
+    length = len(chains)
+    within, total = _variances(chains)
+    spectrum = torch.fft.rfft(chains - chains.mean(0), 2 * length, 0).abs().square()
+    autocovariance = torch.fft.irfft(spectrum, 2 * length, 0)[:length].mean(1) / length
+    correlation = (1 - (within - autocovariance) / total).where(total != 0, 0)
     correlation[0] = 1
-    pairs = correlation[: half // 2 * 2].unflatten(0, (-1, 2)).sum(1).cummin(0).values.clamp(min=0)
-    size = half * chains.shape[1]
+    pairs = correlation[: length // 2 * 2].unflatten(0, (-1, 2)).sum(1)
+    pairs = pairs.cummin(0).values.clamp(min=0)
+    size = length * chains.shape[1]
     correlation_time = (2 * pairs.sum(0) - 1).clamp(min=1 / math.log10(size))
-    return (total / within).nan_to_num(1).sqrt(), size / correlation_time
+    return size / correlation_time
