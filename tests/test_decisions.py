@@ -1,5 +1,7 @@
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from helpers import houses
 
 from dubio import decisions
@@ -28,6 +30,39 @@ def test_abstention_rarely_accepts_when_every_threshold_is_just_unsafe(rows):
 
 def test_abstention_finds_a_few_flawless_rows():
     assert 89 < decisions.abstention_threshold(np.arange(1000), np.arange(1000) >= 100, 0.05) < 102
+
+
+def tied_doubts(levels):
+    """Rows at the lower level are never wrong, and half of the others are."""
+    return np.repeat(levels, 1000), np.append(np.zeros(1000), np.arange(1000) % 2)
+
+
+@pytest.mark.parametrize("container", [np.asarray, pd.Series, torch.tensor])
+@pytest.mark.parametrize(
+    ("dtype", "levels"),
+    [
+        *[(dtype, [0.1, 0.7]) for dtype in ("float16", "float32", "float64")],
+        *[(dtype, [-1, 0]) for dtype in ("float16", "float32", "int8")],
+        ("float16", [1, 1 + 2**-10]),
+        ("float32", [1, 1 + 2**-23]),
+        ("float64", [1, 1 + 2**-52]),
+        ("uint8", [0, 255]),
+        ("int64", [2**40, 2**40 + 1]),
+        ("bool", [False, True]),
+    ],
+)
+def test_tied_doubts_are_rejected_in_their_own_dtype(container, dtype, levels):
+    doubt, wrong = tied_doubts(levels)
+    doubt = container(doubt.astype(dtype))
+    threshold = decisions.abstention_threshold(doubt, wrong, 0.05)
+    assert (doubt <= threshold).tolist() == [True] * 1000 + [False] * 1000
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_threshold_holds_for_doubts_that_are_rounded_later(dtype):
+    doubt, wrong = tied_doubts([0.1, 0.7])
+    threshold = decisions.abstention_threshold(doubt, wrong, 0.05)
+    assert (torch.tensor(doubt, dtype=dtype) <= threshold).sum() == 1000
 
 
 def test_too_few_rows_accept_nothing():

@@ -17,6 +17,7 @@ _CANDIDATES = 100  # More give a finer threshold, and more chances for a run of 
 _STARTS = {0: 0.2, 1: 0.6, 20: 0.1, 50: 0.1}
 # Errors that the main run's first test can bear. More survive bad luck, but need more safe rows.
 _BEARABLE_ERRORS = 3
+_NARROW_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SPACING_ROWS = 2000  # Rows that measure how far apart picks would be. More cost memory.
 
 
@@ -34,10 +35,12 @@ def abstention_threshold(
 
     That holds with probability `confidence`, if these rows are drawn like the new ones and were
     not trained on. The result is minus infinity if no threshold can be shown to be safe.
+    `doubt <= threshold` accepts the same rows in the doubts' own dtype as it does in float64.
 
     Thresholds are tested in order by exact binomial tests (Angelopoulos et al. 2021). A test that
     passes hands its allowance on, and a few thresholds get a fresh share of it.
     """
+    are_integers = not as_tensor(doubt).is_floating_point()
     doubt, wrong = _by_doubt(doubt, wrong)
     if not np.isin(wrong, (0, 1)).all():
         raise ValueError("wrong must hold True or False for each row")
@@ -50,7 +53,7 @@ def abstention_threshold(
 
     main_run = np.linspace(fewest_rows(_BEARABLE_ERRORS, _STARTS[1]), len(doubt), _CANDIDATES)
     ranks = np.append(fewest_rows(0, _STARTS[0]), main_run).astype(int)
-    limits = np.append(np.nextafter(doubt, -np.inf), np.inf)[ranks]
+    limits = np.append(_just_below(doubt), np.inf)[ranks]
     accepted = np.searchsorted(doubt, limits, side="right")
     p_values = scipy.stats.binom.cdf(np.append(0, wrong.cumsum())[accepted], accepted, risk)
     threshold = -math.inf
@@ -61,7 +64,33 @@ def abstention_threshold(
             threshold = max(threshold, limit)
         else:
             allowance = 0.0
+    if are_integers and math.isfinite(threshold):
+        return _for_integers(float(threshold))
     return float(threshold)
+
+
+def _for_integers(limit: float) -> float:
+    """The same limit, safe from torch, which compares integers with a float in float32."""
+    whole = math.floor(limit)
+    halves_are_exact = abs(whole) < 1 / torch.finfo(torch.float32).eps
+    return min(limit, whole + 0.5) if halves_are_exact else whole
+
+
+def _just_below(doubt: Floats) -> Floats:
+    """For each doubt, a limit that rejects it and accepts all smaller ones.
+
+    A comparison rounds the limit to the doubts' dtype. So the limit lies a whole step below, in
+    every dtype that can tell these doubts apart.
+    """
+    distinct, positions = np.unique(doubt, return_inverse=True)
+    limits = np.nextafter(distinct, -np.inf)
+    for dtype in _NARROW_DTYPES:
+        rounded = torch.from_numpy(distinct).to(dtype)
+        if rounded.isfinite().all() and (rounded[1:] > rounded[:-1]).all():
+            below = rounded.nextafter(torch.full_like(rounded, -math.inf))
+            limits = np.minimum(limits, as_array(below))
+    smaller = np.append(-np.inf, distinct[:-1])
+    return np.maximum(limits, smaller)[positions]
 
 
 def label_next(epistemic: TensorLike, features: TensorLike, n: int) -> Positions:
