@@ -54,6 +54,38 @@ def test_calibration_error_counts_full_confidence():
     assert metrics.calibration_error([1, 0], [[0.08, 0.92], [0.0, 1.0]]) == pytest.approx(0.46)
 
 
+@pytest.mark.parametrize("probs", [[0.8] * 5, [[0.8]] * 5, [[0.2, 0.8]] * 5])
+@pytest.mark.parametrize("y", [np.zeros(5), np.zeros((5, 1))])
+def test_one_column_is_the_probability_of_class_one(y, probs):
+    assert metrics.calibration_error(y, probs) == pytest.approx(0.8)
+    assert metrics.brier(y, probs) == pytest.approx(0.64)
+
+
+@pytest.mark.parametrize("metric", [metrics.calibration_error, metrics.brier])
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ([[2.5, -1.0], [0.0, 1.0]], "logits"),
+        ([[2.5], [0.3]], "logits"),
+        ([-0.1, 0.3], "logits"),
+        (np.log([[0.2, 0.8], [0.5, 0.5]]), "logits"),
+        ([[0.5, 0.5], [0.9, 0.8]], "row 1 sums to 1.7"),
+        ([0.5, np.nan], "NaN"),
+        (np.full((2, 2, 2), 0.5), "shape"),
+    ],
+)
+def test_what_is_not_probabilities_is_refused(metric, values, cause):
+    with pytest.raises(ValueError, match=cause):
+        metric([0, 1], values)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_rounded_probabilities_are_accepted(dtype):
+    probs, y = torch.randn(50, 300).softmax(1), np.arange(50)
+    expected = ((probs.numpy() - np.eye(300)[y]) ** 2).sum(1).mean()
+    assert metrics.brier(y, probs.to(dtype)) == pytest.approx(expected, abs=1e-3)
+
+
 def test_calibration_error_of_numbers():
     predictive = likelihoods.Poisson().predictive(torch.zeros(1, 5000, 1))
     y = torch.poisson(torch.ones(5000))

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from dubio._base.arrays import Floats, TensorLike
-from dubio._base.checks import as_array, as_tensor, check_choice, check_level, match_targets
+from dubio._base.checks import (
+    as_array,
+    as_tensor,
+    check_choice,
+    check_finite,
+    check_level,
+    match_targets,
+)
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.base import Values
 
@@ -30,13 +37,15 @@ __all__ = [
     "width",
 ]
 
-# A Predictive, or bare class probabilities.
+# A Predictive, or bare probabilities: `[N, K]`, or class 1's alone as `[N]` or `[N, 1]`.
 Prediction = Predictive[Tensor] | Predictive[Floats] | TensorLike
 
 # The CRPS is integrated between these quantiles. More knots or nodes trade time for accuracy.
 _KNOT_PROBITS = torch.linspace(-5, 5, 21, dtype=torch.float64)
 _NODES, _NODE_WEIGHTS = (torch.tensor(a) for a in np.polynomial.legendre.leggauss(4))
 _WHOLE_WINDOW = 64  # Whole numbers over which it is summed exactly, at a pass of the CDF for each.
+# How far rounding may take a probability outside 0 to 1, and a row's sum from 1.
+_RANGE_TOLERANCE, _SUM_TOLERANCE = 1e-6, 0.025
 
 
 def nll(y: TensorLike, predictive: Predictive[Values]) -> float:
@@ -196,6 +205,33 @@ def _class_view(y: TensorLike, predictive: Prediction) -> tuple[Tensor, Tensor]:
         return probs.flatten(0, -2).cpu(), predictive.positions(y).flatten().cpu()
     if isinstance(predictive, Predictive):
         raise TypeError(f"this score needs class probabilities; got a {type(predictive).__name__}")
-    probs = as_tensor(predictive).double()
-    probs = torch.stack([1 - probs, probs], -1) if probs.ndim == 1 else probs
-    return probs.cpu(), ClassPredictive(probs[None]).positions(y).cpu()
+    probs = _as_probabilities(predictive)
+    return probs, ClassPredictive(probs[None]).positions(y).cpu()
+
+
+def _as_probabilities(values: TensorLike) -> Tensor:
+    """`[N, K]`, in rows that sum to one. A single column is the probability of class 1."""
+    probs = as_tensor(values).detach().cpu().double()
+    if probs.ndim not in (1, 2) or not probs.numel():
+        raise ValueError(
+            "probabilities must have shape [N, classes], or [N] or [N, 1] for two classes; "
+            f"got {list(probs.shape)}"
+        )
+    probs = probs.reshape(len(probs), -1)
+    check_finite("the array of probabilities", probs)
+    if probs.min() < -_RANGE_TOLERANCE or probs.max() > 1 + _RANGE_TOLERANCE:
+        raise ValueError(
+            f"probabilities lie between 0 and 1, but these run from {probs.min():.4g} to "
+            f"{probs.max():.4g}; if they are logits, apply a softmax or a sigmoid first"
+        )
+    probs = probs.clamp(0, 1)
+    if probs.shape[1] == 1:
+        return torch.cat([1 - probs, probs], 1)
+    sums = probs.sum(1)
+    row = int((sums - 1).abs().argmax())
+    if abs(sums[row] - 1) > _SUM_TOLERANCE:
+        raise ValueError(
+            f"a row's probabilities must sum to 1, but row {row} sums to {sums[row]:.4g}; "
+            "apply a softmax to logits, and score independent labels one column at a time"
+        )
+    return probs / sums[:, None]
