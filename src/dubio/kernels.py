@@ -1,12 +1,14 @@
 """Covariance functions. They add and multiply, and `forward` alone defines a new one.
 
 A `lengthscale` is one number, or one for each input. A length scale or variance left as None starts
-from the data, with one length scale for each input.
+from the data, with one length scale for each input. Once fitted or loaded, a kernel has its values.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,8 @@ Scales = float | Sequence[float] | Tensor | None
 
 
 class Kernel(nn.Module, ABC):
+    _frozen: tuple[str, ...] = ()  # The parameters that `freeze` took out of training.
+
     @abstractmethod
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         """The covariances `[..., N, M]` between rows `[..., N, d]` and `[..., M, d]`."""
@@ -31,6 +35,24 @@ class Kernel(nn.Module, ABC):
 
     def adapt(self, spread: Tensor, variance: float) -> None:
         """Start whatever was left as None: length scales at `spread`, and the variance."""
+
+    def freeze(self) -> None:
+        """Mark a fit as finished. The values then count as given, and take no gradients."""
+        self._frozen += tuple(name for name, p in self.named_parameters() if p.requires_grad)
+        for part in self.children():
+            if isinstance(part, Kernel):
+                part.freeze()
+        self.requires_grad_(False)
+
+    def trainable_copy(self) -> Self:
+        """A copy for another fit, which may change whatever the last fit could."""
+        copied = copy.deepcopy(self)
+        for part in copied.modules():
+            if isinstance(part, Kernel):
+                for name in part._frozen:
+                    part.get_parameter(name).requires_grad_()
+                part._frozen = ()
+        return copied
 
     def sample(self, x: TensorLike, n: int, *, seed: int | None = None) -> Tensor:
         """`n` whole functions from the prior, `[n, N]`."""
@@ -81,8 +103,9 @@ class _Scaled(Kernel):
         super().__init__()
         self.log_lengthscale = _log_parameter("lengthscale", lengthscale)
         self.log_variance = _log_parameter("variance", variance)
-        self._adapts_lengthscale = lengthscale is None
-        self._adapts_variance = variance is None
+        given = {"log_lengthscale": lengthscale, "log_variance": variance}
+        # The stand-in for each value that was left as None.
+        self._starts = {name: torch.zeros(()) for name, value in given.items() if value is None}
 
     @property
     def lengthscale(self) -> Tensor:
@@ -93,10 +116,21 @@ class _Scaled(Kernel):
         return self.log_variance.exp()
 
     def adapt(self, spread: Tensor, variance: float) -> None:
-        if self._adapts_lengthscale:
-            self.log_lengthscale.data = spread.log().to(self.log_lengthscale)
-        if self._adapts_variance:
-            self.log_variance.data.fill_(math.log(variance))
+        self._start("log_lengthscale", spread.log())
+        self._start("log_variance", torch.tensor(math.log(variance), dtype=torch.float64))
+
+    def _start(self, name: str, value: Tensor) -> None:
+        """Replace a stand-in, but never a value that training, loading or the user has set."""
+        parameter = self.get_parameter(name)
+        start = self._starts.get(name)
+        # In float32, so that a change of dtype does not count as a new value.
+        if start is not None and start.to(parameter).float().equal(parameter.float()):
+            parameter.data = value.to(parameter)
+            self._starts[name] = parameter.detach().clone()
+
+    def freeze(self) -> None:
+        self._starts = {}
+        super().freeze()
 
     def _divided(self, x: Tensor) -> Tensor:
         if self.log_lengthscale.numel() not in (1, x.shape[-1]):

@@ -56,7 +56,7 @@ class Prior(nn.Module):
         super().__init__()
         if not isinstance(kernel, Kernel | None):
             raise TypeError(f"kernel must come from dubio.kernels; got {kernel!r}")
-        self.kernel = Matern() if kernel is None else copy.deepcopy(kernel)
+        self.kernel = Matern() if kernel is None else kernel.trainable_copy()
         self.trend = copy.deepcopy(mean) if isinstance(mean, nn.Module) else Trend(mean, x, y)
         self.to(x).eval()
         with torch.no_grad():
@@ -70,7 +70,10 @@ class Prior(nn.Module):
 
     @property
     def noise_variance(self) -> Tensor:
-        return self.log_noise.exp() + self.min_noise_share * self.scale
+        return self.floored(self.log_noise.exp())
+
+    def floored(self, noise_variance: Tensor) -> Tensor:
+        return noise_variance + self.min_noise_share * self.scale
 
     def covariance(self, x: Tensor) -> Tensor:
         """The kernel matrix, without gradients. Built a block at a time, which stays in cache."""
