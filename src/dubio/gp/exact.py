@@ -1,13 +1,17 @@
 """Exact regression (Rasmussen and Williams 2006, chapters 2 and 5)."""
 
+import copy
 import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dubio._base.linalg import cholesky, log_diagonal, solve_lower, solve_transposed
 from dubio.gp.posterior import Posterior
 from dubio.gp.prior import Prior
+
+_ROUNDING_MARGIN = 10  # More is steadier on noiseless rows, and follows them less closely.
 
 
 def condition(prior: Prior, x: Tensor, y: Tensor, noise_factors: Tensor) -> tuple[Posterior, float]:
@@ -16,6 +20,38 @@ def condition(prior: Prior, x: Tensor, y: Tensor, noise_factors: Tensor) -> tupl
         noise = prior.noise_variance * noise_factors
         _, weights, value = _solve(prior.covariance(x), noise, y - prior.mean(x))
     return Posterior(prior, x, weights[None, None], 1 / noise[None]), value
+
+
+def extend(posterior: Posterior, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Posterior, float]:
+    """The posterior given more rows with these noise variances, and their log predictive density.
+
+    The factor gains a block of rows, so m rows join n in O(n^2 m + m^3).
+    """
+    prior, old_factor = posterior.prior, posterior.factor()[0]
+    explained = posterior.explained(prior.kernel(posterior.points, x))[0]
+    covariance = prior.covariance(x) - explained.T @ explained
+    noise = noise.maximum(_rounding_error(covariance, prior.kernel.diagonal(x), len(old_factor)))
+    corner, weights, value = _solve(covariance, noise, y - posterior(x).mean.flatten())
+    # The old rows give up what the new ones now explain.
+    ceded = solve_transposed(old_factor, explained @ weights[:, None])[:, 0]
+    old_weights = posterior.weights[0, 0] - posterior.precisions[0].sqrt() * ceded
+    new_rows = torch.cat([explained.T, corner], 1) * noise.rsqrt()[:, None]
+    factor = torch.cat([pad(old_factor, (0, len(x))), new_rows])
+    extended = Posterior(
+        copy.deepcopy(prior),
+        torch.cat([posterior.points, x]),
+        torch.cat([old_weights, weights])[None, None],
+        torch.cat([posterior.precisions, 1 / noise[None]], 1),
+        factor=factor[None],
+    )
+    return extended, value
+
+
+def _rounding_error(covariance: Tensor, prior_variances: Tensor, n_old: int) -> Tensor:
+    """A bound on it in each posterior variance. Less noise would let near copies amplify it."""
+    expected = (n_old + len(covariance)) * torch.finfo(covariance.dtype).eps * prior_variances
+    seen = -torch.linalg.eigvalsh(covariance)[0]
+    return _ROUNDING_MARGIN * expected.maximum(seen)
 
 
 def evidence(prior: Prior, x: Tensor, y: Tensor, noise_factors: Tensor) -> float:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_matrix
 from dubio._base.linalg import cholesky, eye_like, gaussian_draws, solve_lower
 from dubio.gp.prior import Prior
@@ -34,6 +35,7 @@ class Posterior(nn.Module):
         weights: Tensor,
         precisions: Tensor | None = None,
         root: Tensor | None = None,
+        factor: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.prior = prior
@@ -42,17 +44,17 @@ class Posterior(nn.Module):
         for name, values in {"precisions": precisions, "root": root}.items():
             kept = points.new_empty(0) if values is None else values.contiguous()
             self.register_buffer(name, kept)
-        self._factor: Tensor | None = None
+        self._factor = factor
 
     def forward(self, x: Tensor) -> Latent:
-        x = as_matrix(x).to(self.points)
-        if x.shape[1] != self.points.shape[1]:
-            raise ValueError(f"the GP has {self.points.shape[1]} inputs; got {x.shape[1]}")
+        x = self.as_rows(x)
         kernel = self.prior.kernel
-        cross = kernel(self.points, x) if len(x) else x.new_empty(len(self.points), 0)
+        cross = self._cross(x)
         mean = (self.prior.mean(x) + self.weights @ cross).mT
-        explained = self._explained(cross)
-        variance = (kernel.diagonal(x) - explained.square().sum(1)).clamp(min=0)
+        explained = self.explained(cross)
+        variance = kernel.diagonal(x) - explained.square().sum(1)
+        # The root of zero would have an infinite gradient.
+        variance = variance.clamp(min=torch.finfo(variance.dtype).tiny)
 
         def sample_joint(n: int) -> Tensor:
             draws = gaussian_draws(kernel(x, x) - explained.mT @ explained, n)
@@ -64,7 +66,31 @@ class Posterior(nn.Module):
         """The same, a few rows at a time, and so without joint draws."""
         return Latent.cat([self(rows) for rows in x.split(_CHUNK)])
 
-    def _explained(self, cross: Tensor) -> Tensor:
+    def covariance(self, x: Tensor) -> Tensor:
+        """`[C, N, N]`, between the latent values at these rows."""
+        x = self.as_rows(x)
+        explained = self.explained(self._cross(x))
+        prior = self.prior.kernel(x, x)
+        # A row's computed distance from itself need not be zero, and a rough kernel shows it.
+        prior = prior.diagonal_scatter(self.prior.kernel.diagonal(x))
+        covariance = prior - explained.mT @ explained
+        return (covariance + covariance.mT) / 2
+
+    def as_rows(self, x: TensorLike) -> Tensor:
+        """`[N, d]`, with the points' dtype and device."""
+        rows = as_matrix(x).to(self.points)
+        if rows.shape[1] != self.points.shape[1]:
+            raise ValueError(
+                f"the GP has {self.points.shape[1]} inputs; got {rows.shape[1]}. "
+                "Pass [N, inputs], or x[None] for one row"
+            )
+        return rows
+
+    def _cross(self, x: Tensor) -> Tensor:
+        return self.prior.kernel(self.points, x) if len(x) else x.new_empty(len(self.points), 0)
+
+    def explained(self, cross: Tensor) -> Tensor:
+        """R k, `[C, n, N]`, from the covariances `cross` between the points and some rows."""
         if self.root.numel():
             return self.root @ cross
         return solve_lower(self.factor(), self.precisions.sqrt()[..., None] * cross)
@@ -72,7 +98,8 @@ class Posterior(nn.Module):
     def factor(self) -> Tensor:
         """Built on first use, so that a file holds n numbers for it and not n^2."""
         if self._factor is None or self._factor.device != self.points.device:
-            self._factor = site_factor(self.prior.covariance(self.points), self.precisions)
+            with torch.inference_mode(False):  # A later call may need gradients through it.
+                self._factor = site_factor(self.prior.covariance(self.points), self.precisions)
         return self._factor
 
 
