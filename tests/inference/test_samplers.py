@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import signal, stats
 
-from dubio.inference.samplers import diagnose
+from dubio.inference.samplers import Point, diagnose, hamiltonian
 
 
 def r_hat_of_the_paper(draws):
@@ -64,3 +64,13 @@ def test_a_draw_that_is_not_a_number_never_passes():
     draws = torch.randn(50, 4)
     draws[3, 1] = torch.nan
     assert diagnose(draws)[0].isnan()
+
+
+def test_hmc_mixes_in_the_size_of_a_draw_too():
+    def standard_normal(position):
+        return Point(position, position.square().sum(1) / 2, position)
+
+    draws = hamiltonian(standard_normal, torch.randn(8, 4), draws=100, warmup=150, max_leaps=32)
+    assert draws.var().item() == pytest.approx(1, abs=0.1)
+    assert diagnose(draws)[0].max() < 1.03
+    assert diagnose(draws.square())[1].min() > 300

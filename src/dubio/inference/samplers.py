@@ -62,7 +62,11 @@ def hamiltonian(target: Target, start: Tensor, draws: int, warmup: int, max_leap
         jitter = 1 - _STEP_JITTER + 2 * _STEP_JITTER * torch.rand_like(start[:, :1])
         length = _TRAJECTORY * (1 - _LENGTH_JITTER + 2 * _LENGTH_JITTER * float(torch.rand(())))
         leaps = min(math.ceil(length / float(log_step.median().exp())), max_leaps)
-        point, chance = _transition(target, point, root, log_step.exp()[:, None] * jitter, leaps)
+        step = log_step.exp()[:, None] * jitter
+        if iteration >= warmup:
+            # Whole leaps can overshoot to half a period, which mirrors a draw and keeps its size.
+            step = step.clamp(max=length / leaps)
+        point, chance = _transition(target, point, root, step, leaps)
         if iteration >= warmup:
             kept.append(point.position)
             continue
