@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor
+from dubio._base.replicas import replica
 
 # A DataLoader stands only for the whole of the inputs, and `chunks` takes it apart.
 Inputs: TypeAlias = TensorLike | Mapping[str, "Inputs"] | tuple["Inputs", ...] | DataLoader[object]
@@ -60,9 +61,9 @@ def call(network: Callable[..., object], x: Inputs) -> Any:
 
 
 def call_with(network: nn.Module, weights: dict[str, Tensor], x: Inputs) -> Any:
-    """`call`, with these weights in place of the network's own."""
+    """`call`, in evaluation mode and with these weights in place of the network's own."""
     keywords = _keywords(network, x)
-    return output_of(functional_call(network, weights, () if keywords else (x,), keywords))
+    return output_of(functional_call(replica(network), weights, () if keywords else (x,), keywords))
 
 
 def output_of(result: object) -> Any:

@@ -1,9 +1,12 @@
 """Randomness that leaves the global generators as it found them."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 @contextmanager
@@ -12,10 +15,11 @@ def private_randomness(seed: int | None, device: torch.device | None = None) -> 
 
     Users' layers and loaders draw from the global generator, so a private one would not reach
     them. Without a seed, draws follow on from the global state, so `torch.manual_seed` holds.
+    Threads share that generator, so they take turns at these blocks.
     """
     accelerators = [] if device is None or device.type == "cpu" else [device]
     kind = accelerators[0].type if accelerators else "cuda"
-    with torch.random.fork_rng(accelerators, device_type=kind):
+    with _GLOBAL_GENERATORS, torch.random.fork_rng(accelerators, device_type=kind):
         if seed is not None:
             torch.default_generator.manual_seed(seed)
             for accelerator in accelerators:

@@ -1,28 +1,48 @@
 """Looking inside a trained network without changing it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
 from dubio._base.batches import Inputs
-from dubio.nn.modes import hooked, in_mode
+from dubio._base.replicas import replica
 
 Calls = list[tuple[nn.Module, tuple[Tensor, ...]]]
+# From a layer's arguments and output. A tensor that it returns takes the output's place.
+Hook = Callable[[tuple[Tensor, ...], Tensor], Tensor | None]
 
 
-def run(network: nn.Module, x: Inputs) -> Tensor:
-    """The output in evaluation mode."""
-    with in_mode(network, training=False):
-        return batches.call(network, batches.moved(x, batches.anchor_of(network)))
+def run(network: nn.Module, x: Inputs, hooks: Mapping[str, Hook] | None = None) -> Tensor:
+    """The output in evaluation mode. Each of the `hooks` follows the layer of that name."""
+    twin = replica(network)
+    for name, hook in (hooks or {}).items():
+        twin.get_submodule(name).register_forward_hook(partial(_without_layer, hook))
+    return batches.call(twin, batches.moved(x, batches.anchor_of(network)))
 
 
-def watch(network: nn.Module, layers: Iterable[nn.Module], x: Inputs) -> tuple[Tensor, Calls]:
+def _without_layer(
+    hook: Hook, _: nn.Module, arguments: tuple[Tensor, ...], output: Tensor
+) -> Tensor | None:
+    return hook(arguments, output)
+
+
+def watch(
+    network: nn.Module, layers: Iterable[nn.Module], x: Inputs, hook: Hook | None = None
+) -> tuple[Tensor, Calls]:
     """The output, and each call of these layers with its arguments, in order."""
     calls: Calls = []
-    with hooked(layers, lambda layer, arguments, _: calls.append((layer, arguments))):
-        return run(network, x), calls
+
+    def note(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
+        calls.append((layer, arguments))
+        return None if hook is None else hook(arguments, output)
+
+    wanted = set(layers)
+    named = network.named_modules()
+    hooks = {name: partial(note, layer) for name, layer in named if layer in wanted}
+    return run(network, x, hooks), calls
 
 
 def names_in_order(network: nn.Module, x: Inputs, kind: type[nn.Module]) -> list[str]:
