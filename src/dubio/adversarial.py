@@ -1,14 +1,16 @@
 """Small changes to inputs that fool your own model, to see which scores notice."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor
 from dubio._base.randomness import private_randomness
+from dubio._base.replicas import replica
 from dubio.likelihoods import Categorical
 from dubio.model import Model
-from dubio.nn.modes import in_mode
 from dubio.predictive.latent import Latent
 
 __all__ = ["fgsm", "pgd"]
@@ -44,7 +46,9 @@ def pgd(
     # The default lets the steps cross the whole box, with some to spare.
     size = 2.5 * epsilon / steps if step_size is None else step_size
     results = []
-    with in_mode(model, training=False), private_randomness(0, model.anchor().device):
+    with torch.enable_grad():
+        model = replica(model)
+    with nullcontext() if model.is_plain else private_randomness(0, model.anchor().device):
         for rows, labels in zip(x.split(batch_size), as_tensor(y).split(batch_size), strict=True):
             start = moved = rows.detach().to(model.anchor())
             for _ in range(steps):

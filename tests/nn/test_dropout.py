@@ -38,19 +38,19 @@ def test_attention_dropout_ignores_the_batch_and_its_padding():
 class Segmenter(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.last, self.runs = nn.Conv2d(1, 8, 1), nn.Conv2d(8, 3, 1), 0
+        self.first, self.last = nn.Conv2d(1, 8, 1), nn.Conv2d(8, 3, 1)
 
     def forward(self, x):
-        self.runs += 1
         return self.last(functional.dropout2d(self.first(x), 0.5, self.training))
 
 
 def test_functional_dropout_keeps_pixels_and_runs_once():
-    model = dubio.mc_dropout(Segmenter().eval(), Categorical())
-    predictive = model.predict(torch.randn(2, 1, 4, 5))
-    torch.testing.assert_close(predictive.probs.sum(1), torch.ones(2, 4, 5))
+    network, rows = Segmenter().eval(), []
+    network.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    predictive = dubio.mc_dropout(network, Categorical()).predict(torch.randn(3, 1, 4, 5))
+    torch.testing.assert_close(predictive.probs.sum(1), torch.ones(3, 4, 5))
     assert (predictive.epistemic > 0).all()
-    assert model.network.network.runs == 1
+    assert rows == [2, 2, 3]  # Two trials find its dropout, and one pass makes every draw.
 
 
 def test_no_dropout_is_an_error():

@@ -8,9 +8,9 @@ from dubio._base import batches
 from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.checks import as_tensor
+from dubio._base.replicas import replica
 from dubio.inference.curvature import check_plain
 from dubio.model import Model
-from dubio.nn.modes import in_mode
 from dubio.predictive import ClassPredictive, RegressionPredictive
 
 _WEIGHTS_PER_PASS = 1 << 23  # Each row has its own copy: more are quicker, and take more memory.
@@ -39,6 +39,7 @@ def sharpness(
             assert isinstance(predictive, RegressionPredictive)
             y = predictive.mean + predictive.std
     y = as_tensor(y).to(model.anchor().device)
+    model = replica(model)
     weights = {f"network.{name}": p.detach() for name, p in model.network.named_parameters()}
 
     def loss(weights: dict[str, Tensor], x: Inputs, y: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ def sharpness(
         return loss({name: w + step * grads[name] for name, w in weights.items()}, x, y) - before
 
     size = max(_WEIGHTS_PER_PASS // sum(w.numel() for w in weights.values()), 1)
-    with in_mode(model, training=False), torch.no_grad():
+    with torch.no_grad():
         if overall:
             return rise(x, y)
         return vmap(rise, chunk_size=size)(batches.each(x, lambda part: part[:, None]), y[:, None])

@@ -1,14 +1,16 @@
 """Running a model for prediction: in evaluation mode, once for each draw of its random layers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
 from dubio._base.randomness import private_randomness
+from dubio._base.replicas import replica
 from dubio.nn.context import Draws, Pass, row_cost
-from dubio.nn.modes import in_mode
+from dubio.nn.dropout import WithDropout
 from dubio.nn.roles import RandomLayer
 from dubio.predictive.latent import Latent
 
@@ -21,17 +23,24 @@ _MIN_ROWS, _MIN_ROW_COST = 4, 32  # Under these, a pass's overhead outweighs the
 
 
 class Opinions:
-    """Call it on a batch. The random layers' draws are made once, and serve every batch."""
+    """Call it on a batch. The random layers' draws are made once, and serve every batch.
+
+    It runs a replica of the model, so the model's modes stay as they are.
+    """
 
     def __init__(
         self, model: nn.Module, layers: Sequence[RandomLayer], draws: Draws, anchor: Tensor
     ) -> None:
-        self.model = model
+        with torch.no_grad():
+            self.model, *twins = replica(nn.ModuleList([model, *layers]))
+        layers = [twin for twin in twins if isinstance(twin, RandomLayer)]
         self.anchor = anchor
         self.draws = draws if layers else None
-        if layers:
+        self._switched_off = [layer for layer in layers if isinstance(layer, WithDropout)]
+        drawing = [layer for layer in layers if type(layer).draw is not RandomLayer.draw]
+        if drawing:
             with torch.no_grad(), private_randomness(draws.seed, anchor.device):
-                drawn = {layer: layer.draw(draws.count) for layer in layers}
+                drawn = {layer: layer.draw(draws.count) for layer in drawing}
             draws.shared = {layer: own for layer, own in drawn.items() if own is not None}
 
     def __call__(self, x: batches.Inputs) -> Output:
@@ -56,17 +65,19 @@ class Opinions:
     def in_one_pass(self, x: batches.Inputs) -> Output:
         """In one pass. Draws vary slowest, and then members."""
         x = batches.moved(x, self.anchor)
-        with torch.no_grad(), in_mode(self.model, training=False):
+        with torch.no_grad():
             return self.model(x) if self.draws is None else self._drawn(self.draws, x)
 
-    def _drawn(self, draws: Draws, x: batches.Inputs) -> Output:
+    def _drawn(self, shared: Draws, x: batches.Inputs) -> Output:
         def forward() -> tuple[Tensor, ...]:
             output = self.model(x, Pass(draws=draws))
             return (output.mean, output.std) if isinstance(output, Latent) else (output,)
 
-        draws.n_rows = batches.count(x)
-        with private_randomness(draws.seed, self.anchor.device):
-            mean, *std = (part.flatten(0, 1) for part in draws.run(forward, self.anchor.device))
+        while self._switched_off:
+            self._switched_off.pop().switch_on(x, shared)
+        draws = replace(shared, n_rows=batches.count(x))  # Another thread may be in a pass too.
+        mean, *std = (part.flatten(0, 1) for part in draws.run(forward, self.anchor.device))
+        shared.learn_from(draws)
         return Latent(mean, std[0]) if std else mean
 
 

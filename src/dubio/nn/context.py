@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from dubio._base import distributed
+from dubio._base.randomness import private_randomness
 
 _SCRAMBLE = 0x5851F42D4C957F2D  # The multiplier of Knuth's 64-bit congruential generator.
 _IMAGE_COST = 6  # Images count several times over, because the layers after them add channels.
@@ -49,10 +50,17 @@ class Draws:
     calls: int = 0
     widest: int = 0
     vectorised: bool = True
+    needs_generator: bool = False
 
     def note_size(self, values: Tensor) -> None:
         """Record a tensor that differs between draws, so that later passes can fit the cache."""
         self.widest = max(self.widest, row_cost(values, self.n_rows))
+
+    def learn_from(self, other: "Draws") -> None:
+        """Keep what a pass found out about the network, for later passes."""
+        self.widest = other.widest
+        self.vectorised = other.vectorised
+        self.needs_generator = other.needs_generator
 
     def uniform(self, shape: torch.Size, like: Tensor) -> Tensor:
         """Noise for a tensor of this shape, the same for every row and for any padding."""
@@ -88,12 +96,19 @@ class Draws:
             return forward()
 
         each = torch.arange(self.count, device=device), *self.shared.values()
-        if self.vectorised:
-            try:
-                return list(torch.vmap(one, randomness="different")(*each))
-            except RuntimeError:  # Branching on values, or writing in place, needs a loop.
-                self.vectorised = False
-        return [torch.stack(parts) for parts in zip(*map(one, *each), strict=True)]
+        if self.vectorised and not self.needs_generator:
+            try:  # Most passes leave torch's generator alone, and need not wait for other threads.
+                return list(torch.vmap(one, randomness="error")(*each))
+            except RuntimeError as error:
+                self.needs_generator = True
+                self.vectorised = "random" in str(error)
+        with private_randomness(self.seed, device):
+            if self.vectorised:
+                try:
+                    return list(torch.vmap(one, randomness="different")(*each))
+                except RuntimeError:  # Branching on values, or writing in place, needs a loop.
+                    self.vectorised = False
+            return [torch.stack(parts) for parts in zip(*map(one, *each), strict=True)]
 
 
 def row_cost(values: Tensor, n_rows: int) -> int:

@@ -1,7 +1,8 @@
 """Layers whose output is a distribution, and the free tensor that such a layer can read."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partialmethod
 from typing import Any
 
@@ -56,7 +57,7 @@ class DistributionLambda(DistributionLayer):
         return usable
 
     def distribution(self, x: Tensor) -> Distribution:
-        with _unvalidated():
+        with _UNVALIDATED:
             distribution = self.make(x)
         if not isinstance(distribution, Distribution):
             raise TypeError(
@@ -80,15 +81,34 @@ def divergence(posterior: Distribution, prior: Distribution) -> Tensor:
     return (posterior.log_prob(draws).sum() - prior.log_prob(draws).sum()) / len(draws)
 
 
-@contextmanager
-def _unvalidated() -> Iterator[None]:
-    """torch's checks would stall a GPU, and turn a recoverable NaN into an exception."""
-    before = Distribution._validate_args  # torch has a public setter, but no getter.
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(before)
+class _Unvalidated:
+    """torch's checks would stall a GPU, and turn a recoverable NaN into an exception.
+
+    The setting is global, so the last thread to leave restores it.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.inside = 0
+        self.before = True
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.inside:
+                self.before = (
+                    Distribution._validate_args
+                )  # There is a public setter, but no getter.
+                Distribution.set_default_validate_args(False)
+            self.inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.inside -= 1
+            if not self.inside:
+                Distribution.set_default_validate_args(self.before)
+
+
+_UNVALIDATED = _Unvalidated()
 
 
 def _draw(distribution: Distribution) -> Tensor:

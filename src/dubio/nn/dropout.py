@@ -1,8 +1,8 @@
 """Dropout that stays on at prediction (Gal and Ghahramani 2016)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from dubio._base import batches
-from dubio.nn import context
+from dubio.nn import context, switches
 from dubio.nn.context import Draws
-from dubio.nn.modes import in_mode
 from dubio.nn.roles import RandomLayer, Wrapper
 from dubio.storage import storable
 
 _SELU_FLOOR = -1.7580993408473766
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+# A recurrent kernel's start, weights, bias, layers, p, mode, directions and `batch_first`.
+_Recurrence = tuple[Tensor | list[Tensor], list[Tensor], bool, int, float, bool, bool, bool]
 
 
 class MCDropout(RandomLayer):
@@ -43,41 +45,82 @@ class WithDropout(RandomLayer, Wrapper):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
+        self._forced = False
+
+    def switch_on(self, x: batches.Inputs, draws: Draws) -> None:
+        """Called on a replica before its first pass, because it sets modes for good."""
+        self._forced = switches.switch_on(self.network, x)
+        if any(isinstance(layer, nn.RNNBase) and layer.dropout for layer in self.modules()):
+            draws.vectorised = False  # torch's recurrent kernels do not work under vmap.
 
     def forward(self, x: batches.Inputs) -> Tensor:
         draws = context.current().draws
         if draws is None:
             return batches.call(self.network, x)
-        with in_mode(self.network, training=True), _SharedMasks(draws):
-            for layer in self.network.modules():
-                # Layers with buffers, batch normalisation above all, would update them.
-                if list(layer.buffers(recurse=False)) and not any(layer.children()):
-                    layer.training = False
+        with _SharedMasks(draws, self._forced) as masks:
             output = batches.call(self.network, x)
-        recurrent = any(isinstance(m, nn.RNNBase) and m.dropout for m in self.network.modules())
-        if not draws.calls and not recurrent:
+        if not draws.calls and not masks.random and draws.n_rows:
+            cause = "calls dropout only with training=False" if masks.off else "ran no dropout"
             raise ValueError(
-                "the network ran no dropout, so every draw would agree and claim certainty; "
-                "use dubio.laplace, or train it with dropout"
+                f"the network {cause}, so every draw would agree and claim certainty; use "
+                "dubio.laplace, or train it with dropout that follows the network's mode"
             )
         return output
 
 
 def _drop(
-    draws: Draws, input: Tensor, p: float = 0.5, *_: bool, channels: bool = False, **__: bool
+    draws: Draws, values: Tensor, p: float, channels: bool = False, alpha: bool = False
 ) -> Tensor:
+    """`alpha` keeps the mean and variance of SELU activations (Klambauer et al. 2017)."""
     if p == 0:
-        return input
-    shape = torch.Size([*input.shape[:2], *[1] * (input.ndim - 2)]) if channels else input.shape
-    return input * ((draws.uniform(shape, input) >= p) / max(1 - p, 1e-12)).to(input.dtype)
-
-
-def _drop_alpha(draws: Draws, input: Tensor, p: float = 0.5, *_: bool, **__: bool) -> Tensor:
-    """Dropout that keeps the mean and variance of SELU activations (Klambauer et al. 2017)."""
-    if p == 0:
-        return input
-    dropped = input.where(draws.uniform(input.shape, input) >= p, _SELU_FLOOR)
+        return values
+    values = values if values.is_floating_point() else values.float()
+    shape = torch.Size([*values.shape[:2], *[1] * (values.ndim - 2)]) if channels else values.shape
+    kept = draws.uniform(shape, values) >= p
+    if not alpha:
+        return values * (kept / max(1 - p, 1e-12)).to(values.dtype)
+    dropped = values.where(kept, _SELU_FLOOR)
     return (dropped - p * _SELU_FLOOR) / ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** 0.5
+
+
+def _recur(
+    draws: Draws, kernel: Callable[..., tuple[Tensor, ...]], *args: object
+) -> tuple[Tensor, ...]:
+    """A recurrent kernel, run one layer at a time with shared masks between the layers."""
+    packed = not isinstance(args[3], bool)
+    # A packed sequence has its batch sizes second, and has no `batch_first` at the end.
+    values, *batch_sizes = cast(Sequence[Tensor], args[: 1 + packed])
+    start, weights, bias, n_layers, p, _, both_ways, *batch_first = cast(
+        _Recurrence, args[1 + packed :]
+    )
+    if not p or n_layers == 1:
+        return kernel(*args)
+    size = len(weights) // n_layers
+    ends = []
+    for layer in range(n_layers):
+        if layer:
+            values = values * _sequence_mask(draws, values, p, batch_sizes, any(batch_first))
+        if isinstance(start, Tensor):
+            state: Tensor | list[Tensor] = start.chunk(n_layers)[layer]
+        else:
+            state = [part.chunk(n_layers)[layer] for part in start]
+        own = weights[layer * size : (layer + 1) * size]
+        options = (bias, 1, 0.0, False, both_ways, *batch_first)
+        values, *end = kernel(values, *batch_sizes, state, own, *options)
+        ends.append(end)
+    return values, *(torch.cat(parts) for parts in zip(*ends, strict=True))
+
+
+def _sequence_mask(
+    draws: Draws, values: Tensor, p: float, batch_sizes: Sequence[Tensor], batch_first: bool
+) -> Tensor:
+    """One mask for each time step, in the layout of `values`."""
+    steps = len(batch_sizes[0]) if batch_sizes else values.shape[int(batch_first)]
+    ones = values.new_ones(()).expand(max(draws.n_rows, 1), steps, values.shape[-1])
+    mask = _drop(draws, ones, p)[0]
+    if batch_sizes:
+        return mask.repeat_interleave(batch_sizes[0].to(mask.device), 0)
+    return mask if batch_first else mask[:, None]
 
 
 def _attend(
@@ -105,18 +148,38 @@ def _attend(
 class _SharedMasks(TorchFunctionMode):
     """Replaces torch's dropout functions by ones whose masks all rows share."""
 
-    def __init__(self, draws: Draws) -> None:
+    def __init__(self, draws: Draws, forced: bool) -> None:
         super().__init__()
-        by_channel = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
-        self.replacements: dict[object, Callable[..., Tensor]] = {
-            **dict.fromkeys([functional.dropout, torch.dropout], partial(_drop, draws)),
-            **dict.fromkeys(by_channel, partial(_drop, draws, channels=True)),
-            functional.alpha_dropout: partial(_drop_alpha, draws),
-            functional.scaled_dot_product_attention: partial(_attend, draws),
-        }
+        self.draws = draws
+        self.forced = forced
+        self.off = self.random = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        keywords = dict(kwargs or {})
         if func is functional.multi_head_attention_forward:
             with self:  # A mode is off inside the function that it handles, unless entered again.
-                return redispatch_function(func, types, args, kwargs or {})
-        return self.replacements.get(func, func)(*args, **kwargs or {})
+                return redispatch_function(func, types, args, keywords)
+        replacement: Callable[..., object] = func
+        if func in switches.DROPOUTS:
+            replacement = partial(self._dropout, func)
+        elif func is functional.scaled_dot_product_attention:
+            replacement = partial(_attend, self.draws)
+        elif func in _RECURRENT:
+            replacement = partial(_recur, self.draws, cast(Callable[..., tuple[Tensor]], func))
+        self.random |= switches.is_random(func)  # A dropout layer may draw its own mask.
+        return replacement(*args, **keywords)
+
+    def _dropout(self, func: object, *args: object, **kwargs: object) -> Tensor:
+        values, p, training = switches.dropout_arguments(args, kwargs)
+        if not training and not self.forced:
+            self.off |= p > 0
+            return values
+        dropped = _drop(self.draws, values, p, *switches.DROPOUTS[func])
+        # Its caller ignores the result. Under vmap this fails, and the draws then run in a loop.
+        return values.copy_(dropped) if func is torch.dropout_ else dropped
