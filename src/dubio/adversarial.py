@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
+from dubio._base import batches
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor
 from dubio._base.randomness import private_randomness
@@ -28,6 +29,7 @@ def fgsm(
     return pgd(model, x, y, epsilon, steps=1, step_size=epsilon, limits=limits)
 
 
+@torch.inference_mode(False)
 def pgd(
     model: nn.Module,
     x: Tensor,
@@ -43,13 +45,16 @@ def pgd(
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise TypeError("adversarial inputs need x as one tensor of real numbers")
     model = model if isinstance(model, Model) else Model(model, Categorical())
+    model.outputs(x[:2])  # Refuses probabilities in place of logits.
+    x = batches.usable(x)
+    y = batches.usable(as_tensor(y))
     # The default lets the steps cross the whole box, with some to spare.
     size = 2.5 * epsilon / steps if step_size is None else step_size
     results = []
     with torch.enable_grad():
         model = replica(model)
     with nullcontext() if model.is_plain else private_randomness(0, model.anchor().device):
-        for rows, labels in zip(x.split(batch_size), as_tensor(y).split(batch_size), strict=True):
+        for rows, labels in zip(x.split(batch_size), y.split(batch_size), strict=True):
             start = moved = rows.detach().to(model.anchor())
             for _ in range(steps):
                 with torch.enable_grad():

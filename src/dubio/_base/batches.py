@@ -1,8 +1,10 @@
 """Inputs as networks take them: a tensor, or a dict or tuple of tensors with the same rows."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -13,11 +15,13 @@ from torch.utils.data import DataLoader
 
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor
-from dubio._base.replicas import replica
+from dubio._base.replicas import replica, unwrapped
 
 # A DataLoader stands only for the whole of the inputs, and `chunks` takes it apart.
 Inputs: TypeAlias = TensorLike | Mapping[str, "Inputs"] | tuple["Inputs", ...] | DataLoader[object]
 Batch = tuple[Inputs, Tensor]
+
+_WRONG_DTYPE = re.compile(r"dtype|scalar type|Input type|result type|not implemented for '")
 
 
 def each(x: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
@@ -36,6 +40,13 @@ def first(x: Inputs) -> Tensor:
     return as_tensor(x)
 
 
+def parts_of(x: Inputs) -> list[Tensor]:
+    if isinstance(x, Mapping | tuple):
+        members = x.values() if isinstance(x, Mapping) else x
+        return [part for member in members for part in parts_of(member)]
+    return [first(x)]
+
+
 def count(x: Inputs) -> int:
     return len(first(x))
 
@@ -52,18 +63,56 @@ def anchor_of(network: nn.Module) -> Tensor:
 
 def moved(x: Inputs, like: Tensor) -> Inputs:
     """On the device of `like` and, unless they are whole numbers such as tokens, in its dtype."""
-    return each(x, lambda part: part.to(like if part.is_floating_point() else like.device))
+    return each(x, lambda part: usable(part.to(like if part.is_floating_point() else like.device)))
 
 
-def call(network: Callable[..., object], x: Inputs) -> Any:
-    keywords = _keywords(network, x)
-    return output_of(network(**keywords) if keywords else network(x))
+def usable(values: Tensor) -> Tensor:
+    """Autograd refuses a tensor that was made under `inference_mode`, but takes its copy."""
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return values
+    return values.clone() if values.is_inference() else values
+
+
+def call(network: nn.Module, x: Inputs) -> Any:
+    return _called(network, network, x)
 
 
 def call_with(network: nn.Module, weights: dict[str, Tensor], x: Inputs) -> Any:
     """`call`, in evaluation mode and with these weights in place of the network's own."""
-    keywords = _keywords(network, x)
-    return output_of(functional_call(replica(network), weights, () if keywords else (x,), keywords))
+    twin = replica(network)
+    return _called(lambda *args, **kwargs: functional_call(twin, weights, args, kwargs), twin, x)
+
+
+def _called(function: Callable[..., object], network: nn.Module, x: Inputs) -> object:
+    """Only the network can tell tokens from counts, so integers stay so unless it refuses them."""
+
+    def attempt(inputs: Inputs) -> object:
+        args, kwargs = _arguments(network, inputs)
+        return output_of(function(*args, **kwargs))
+
+    try:
+        return attempt(x)
+    except (RuntimeError, ValueError) as error:
+        if _WRONG_DTYPE.search(str(error)):
+            for inputs in _with_floats(x, anchor_of(network).dtype):
+                with suppress(RuntimeError, ValueError, IndexError):
+                    return attempt(inputs)
+        raise
+
+
+def _with_floats(x: Inputs, dtype: torch.dtype) -> Iterator[Inputs]:
+    """`x` with some of its integer parts as floats: each one, all but each one, and then all."""
+    whole = [id(part) for part in parts_of(x) if not part.is_floating_point()]
+    choices = [[key] for key in whole]
+    if len(whole) > 2:
+        choices += [[other for other in whole if other != key] for key in whole]
+    if len(whole) > 1:
+        choices.append(whole)
+
+    def cast(chosen: list[int], part: Tensor) -> Tensor:
+        return part.to(dtype) if id(part) in chosen else part
+
+    return (each(x, partial(cast, chosen)) for chosen in choices)
 
 
 def output_of(result: object) -> Any:
@@ -73,41 +122,106 @@ def output_of(result: object) -> Any:
     return result[0] if isinstance(result, tuple | list) else result
 
 
-def _keywords(network: Callable[..., object], x: Inputs) -> dict[str, Inputs]:
-    """A dict is spread over the arguments, unless the network wants it whole."""
+def _arguments(network: nn.Module, x: Inputs) -> tuple[tuple[Inputs, ...], Mapping[str, Inputs]]:
+    """A dict or a tuple is spread over the arguments, unless the network wants it whole."""
     if isinstance(x, Mapping):
-        signature = inspect.signature(getattr(network, "forward", network))
         with suppress(TypeError):
-            signature.bind(**x)
-            return dict(x)
-    return {}
+            _signature(network).bind(**x)
+            return (), x
+    if isinstance(x, tuple) and _takes_apart(network, x):
+        return x, {}
+    return (x,), {}
 
 
-def chunks(x: Inputs, size: int) -> Iterator[Inputs]:
-    """Consecutive rows of `x`, or the inputs of a DataLoader's batches."""
+def _signature(network: nn.Module) -> inspect.Signature:
+    try:
+        return inspect.signature(unwrapped(network).forward)
+    except ValueError:  # A traced network has none.
+        return inspect.Signature()
+
+
+def _takes_apart(network: nn.Module, x: Sequence[object]) -> bool:
+    """Whether each part has an argument. One with a default other than None is an option."""
+    signature = _signature(network)
+    try:
+        filled = [signature.parameters[name] for name in signature.bind(*x).arguments]
+    except TypeError:
+        return False
+    if len(x) < 2 or re.match(r"(typing\.)?(tuple|list|seq)", str(filled[0].annotation), re.I):
+        return False
+    return all(p.default is None or p.default is p.empty for p in filled)
+
+
+def _n_required(network: nn.Module) -> int:
+    """How many inputs it needs. dubio's wrappers hand theirs on to the network inside."""
+    for layer in network.modules():
+        if not type(layer).__module__.startswith("dubio.") and type(layer) is not nn.ModuleList:
+            parameters = _signature(layer).parameters.values()
+            positional = (p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+            return sum(p.default is p.empty for p in positional)
+    return 1
+
+
+def chunks(x: Inputs, size: int, network: nn.Module | None = None) -> Iterator[Inputs]:
+    """Consecutive rows of `x`, or the inputs of a DataLoader's batches. See `split`."""
     if isinstance(x, DataLoader):
-        return (split(batch)[0] for batch in x)
+        return (split(batch, network)[0] for batch in nonempty(x))
+    if isinstance(x, list) and network is not None and _n_required(network) == len(x) > 1:
+        x = tuple(x)
     x = each(x, lambda part: part)
     return (take(x, slice(start, start + size)) for start in range(0, max(count(x), 1), size))
 
 
+def nonempty(loader: Iterable[object]) -> Iterator[object]:
+    """The loader's batches, or an error if it has none."""
+    empty = True
+    for batch in loader:
+        empty = False
+        yield batch
+    if empty:
+        raise ValueError("the loader gives no batches")
+
+
 def pairs(loader: Iterable[object]) -> Iterator[Batch]:
     """A loader's batches as (x, y). A dict batch holds y under "labels" or "label"."""
-    for batch in loader:
+    for batch in nonempty(loader):
         x, y = split(batch)
         if y is None:
             raise ValueError(
                 "each batch must be a pair (x, y) or a dict with 'labels'; "
                 f"got a {type(batch).__name__} without them. For tensors, pass both x and y"
             )
-        yield x, as_tensor(y)
+        yield x, usable(as_tensor(y))
 
 
-def split(batch: Any) -> tuple[Inputs, Any]:
-    """The inputs, and the targets or None."""
+def split(batch: Any, network: nn.Module | None = None) -> tuple[Inputs, Any]:
+    """The inputs, and the targets or None. The last of several items is the target.
+
+    Where targets are optional, pass the `network`: if it needs every item, none is a target.
+    """
     if isinstance(batch, list | tuple):
-        return batch[0], batch[1] if len(batch) > 1 else None
+        items = tuple(map(_uncollated, batch))
+        if len(items) == 1:
+            return items[0], None
+        if (
+            isinstance(items[0], Tensor)
+            and network is not None
+            and _n_required(network) == len(items)
+        ):
+            return items, None
+        return items[0] if len(items) == 2 else items[:-1], batch[-1]
     if not isinstance(batch, Mapping):
         return batch, None
-    x = dict(batch)
+    x = {name: _uncollated(part) for name, part in batch.items()}
     return x, x.pop("labels" if "labels" in x else "label", None)
+
+
+def _uncollated(part: Inputs) -> Inputs:
+    """A DataLoader turns each tuple of tensors into a list."""
+    if isinstance(part, Mapping):
+        return {name: _uncollated(member) for name, member in part.items()}
+    if isinstance(part, list | tuple):
+        members = tuple(map(_uncollated, part))
+        if all(isinstance(member, Tensor | Mapping | tuple) for member in members):
+            return members
+    return part

@@ -3,18 +3,51 @@
 import atexit
 import os
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 from dubio._base.randomness import private_randomness
+
+_ALONE = ContextVar("dubio_single_process", default=False)
+_COMPARED = 256  # Values of each weight. Networks that trained apart differ in nearly all of them.
+
+
+@contextmanager
+def single_process() -> Iterator[None]:
+    """Inside this block, a process that `torchrun` launched shares no work with the others."""
+    _use_own_gpu()
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
+
+
+def _launched() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
+
+
+def _use_own_gpu() -> None:
+    """Make "cuda" mean this process's GPU, unless the user has chosen one."""
+    if _launched() and torch.cuda.is_available() and torch.cuda.current_device() == 0:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def own_device(device: torch.device) -> torch.device:
+    """`network.cuda()` before the processes join puts every one of them on the first GPU."""
+    if world_size() > 1 and device == torch.device("cuda", 0):
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def join() -> None:
     """Start the process group if `torchrun` launched this process and nothing else has."""
-    launched = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
-    if launched and not distributed.is_initialized():
+    if _launched() and not _ALONE.get() and not distributed.is_initialized():
+        _use_own_gpu()
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         distributed.init_process_group(backend)
         atexit.register(lambda: _joined() and distributed.destroy_process_group())
@@ -25,7 +58,7 @@ def _joined() -> bool:
 
 
 def world_size() -> int:
-    return distributed.get_world_size() if _joined() else 1
+    return distributed.get_world_size() if _joined() and not _ALONE.get() else 1
 
 
 def rank() -> int:
@@ -53,10 +86,29 @@ def average_in_place(tensors: Sequence[Tensor], weight: float) -> None:
         tensor.copy_(part.view_as(tensor))
 
 
-def same_everywhere(values: Tensor) -> bool:
+def check_same_model(network: nn.Module, *, weights: bool) -> None:
+    """Refuse to share work among networks of different shapes or, if asked, different weights."""
+    join()
+    if world_size() == 1:
+        return
+    built = [p.detach() for p in network.parameters() if not nn.parameter.is_lazy(p)]
+    sizes = torch.tensor([size for parameter in built for size in parameter.shape])
+    samples = [parameter.flatten()[:_COMPARED] for parameter in built] if weights else []
+    if not same_everywhere(sizes, *samples):
+        raise ValueError(
+            "the processes hold different networks, so they cannot share this work; give each the "
+            "same one, or make the call inside `with dubio.single_process():`"
+        )
+
+
+def same_everywhere(*values: Tensor) -> bool:
     if world_size() == 1:
         return True
-    own = torch.tensor([zlib.crc32(values.cpu().double().contiguous().numpy().data)])
+    checksum = 0
+    for part in values:
+        raw = part.detach().cpu().flatten().contiguous().view(torch.uint8)
+        checksum = zlib.crc32(raw.numpy().data, checksum)
+    own = torch.tensor([checksum])
     first = own.clone()
     copy_from_first([first])
     return not summed((own != first).long()).item()
@@ -81,4 +133,6 @@ def copy_from_first(tensors: Iterable[Tensor]) -> None:
 def _carrier(values: Tensor) -> torch.device:
     """NCCL alone cannot carry a tensor that is on the CPU."""
     stranded = distributed.get_backend() == "nccl" and not values.is_cuda
-    return torch.device("cuda", torch.cuda.current_device()) if stranded else values.device
+    if stranded:
+        return torch.device("cuda", torch.cuda.current_device())
+    return own_device(values.device)

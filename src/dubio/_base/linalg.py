@@ -4,6 +4,16 @@ import torch
 from torch import Tensor
 
 
+def in_float64(values: Tensor) -> Tensor:
+    """On the CPU if they were on one of Apple's GPUs, which lack float64."""
+    return (values.cpu() if values.is_mps else values).double()
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    """Half precision overflows when squared, and rounds 300 to the nearest quarter."""
+    return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+
+
 def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor of a covariance matrix, with the least jitter that makes one exist."""
     factor, failed = torch.linalg.cholesky_ex(matrix)

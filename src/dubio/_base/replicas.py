@@ -72,6 +72,7 @@ class _Copier:
 
     def __init__(self) -> None:
         self.copies: dict[int, object] = {}
+        self.for_gradients = torch.is_grad_enabled()
         self.pending: list[tuple[dict[str, object], str]] = []
 
     def module(self, layer: nn.Module) -> nn.Module:
@@ -106,9 +107,19 @@ class _Copier:
         state["_modules"] = {k: None if m is None else self.module(m) for k, m in children}
         if layer._buffers and not type(layer).__module__.startswith(("torch.nn.", "dubio.")):
             _copy_small_buffers(twin)
-        if isinstance(twin, nn.RNNBase):
-            _allow_backward(twin)
+        if self.for_gradients:
+            self._allow_backward(twin)
         return twin
+
+    def _allow_backward(self, layer: nn.Module) -> None:
+        for table in (layer._parameters, layer._buffers):
+            for name, values in table.items():
+                if values is not None and values.is_inference():  # Autograd takes only a copy.
+                    clone = self.copies.setdefault(id(values), values.detach().clone())
+                    cast(dict[str, object], table)[name] = clone
+        # cuDNN gives gradients only in training mode, which without dropout is the same function.
+        if isinstance(layer, nn.RNNBase) and any(weight.is_cuda for weight in layer.parameters()):
+            vars(layer).update(training=True, dropout=0.0)
 
     def redirect_attributes(self) -> None:
         """Hooks and attributes may refer to any layer, so they wait until all are copied."""
@@ -209,9 +220,3 @@ def _copy_small_buffers(layer: nn.Module) -> None:
     for name, buffer in layer._buffers.items():
         if buffer is not None and buffer.numel() <= _MAX_BUFFER:
             layer._buffers[name] = buffer.clone()
-
-
-def _allow_backward(layer: nn.RNNBase) -> None:
-    """cuDNN gives gradients only in training mode, which without dropout is the same function."""
-    if torch.is_grad_enabled() and any(weight.is_cuda for weight in layer.parameters()):
-        vars(layer).update(training=True, dropout=0.0)

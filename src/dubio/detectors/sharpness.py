@@ -8,14 +8,17 @@ from dubio._base import batches
 from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.checks import as_tensor
+from dubio._base.linalg import at_least_float32
 from dubio._base.replicas import replica
 from dubio.inference.curvature import check_plain
+from dubio.inference.probing import can_vectorise
 from dubio.model import Model
 from dubio.predictive import ClassPredictive, RegressionPredictive
 
 _WEIGHTS_PER_PASS = 1 << 23  # Each row has its own copy: more are quicker, and take more memory.
 
 
+@torch.inference_mode(False)
 def sharpness(
     model: Model,
     x: Inputs,
@@ -31,6 +34,10 @@ def sharpness(
     """
     check_plain(model, "sharpness")
     x = batches.moved(x, model.anchor())
+    if not batches.count(x):
+        if overall:
+            raise ValueError("the overall sharpness needs at least one row; x has none")
+        return model.anchor().new_empty(0)
     if y is None:
         predictive = model.predict(x)
         if isinstance(predictive, ClassPredictive):
@@ -38,7 +45,9 @@ def sharpness(
         else:
             assert isinstance(predictive, RegressionPredictive)
             y = predictive.mean + predictive.std
-    y = as_tensor(y).to(model.anchor().device)
+    else:
+        model.outputs(batches.take(x, slice(2)))  # Refuses probabilities in place of logits.
+    y = batches.usable(as_tensor(y).to(model.anchor().device))
     model = replica(model)
     weights = {f"network.{name}": p.detach() for name, p in model.network.named_parameters()}
 
@@ -47,12 +56,16 @@ def sharpness(
 
     def rise(x: Inputs, y: Tensor) -> Tensor:
         grads, before = grad_and_value(loss)(weights, x, y)
-        length = torch.stack([grad.square().sum() for grad in grads.values()]).sum().sqrt()
+        length = torch.stack([at_least_float32(grad).norm() for grad in grads.values()]).norm()
         step = rho / length.clamp(min=1e-30)
-        return loss({name: w + step * grads[name] for name, w in weights.items()}, x, y) - before
+        uphill = {name: (w + step * grads[name]).to(w.dtype) for name, w in weights.items()}
+        return loss(uphill, x, y) - before
 
     size = max(_WEIGHTS_PER_PASS // sum(w.numel() for w in weights.values()), 1)
     with torch.no_grad():
         if overall:
             return rise(x, y)
+        if not can_vectorise(model):
+            rows = (slice(row, row + 1) for row in range(len(y)))
+            return torch.stack([rise(batches.take(x, row), y[row]) for row in rows])
         return vmap(rise, chunk_size=size)(batches.each(x, lambda part: part[:, None]), y[:, None])

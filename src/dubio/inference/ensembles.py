@@ -1,11 +1,12 @@
 """Deep ensembles and Monte Carlo dropout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import combinations
 
 from torch import Tensor, nn
 
 from dubio._base.randomness import private_randomness
+from dubio.inference.noise import with_fitted_scale
 from dubio.likelihoods import Likelihood
 from dubio.model import Model
 from dubio.nn import stack
@@ -42,12 +43,26 @@ def ensemble(
     return Model(stack(built), likelihood)
 
 
-def mc_dropout(network: nn.Module, likelihood: Likelihood | None = None, draws: int = 30) -> Model:
+def mc_dropout(
+    network: nn.Module,
+    likelihood: Likelihood | None = None,
+    draws: int = 30,
+    *,
+    loader: Iterable[object] | None = None,
+) -> Model:
     """Predict with the network's own dropout left on (Gal and Ghahramani 2016).
 
     The network is shared, not copied. Its weights, buffers and modes stay as they are.
+
+    Args:
+        loader: `(x, y)` batches that fit a "learned" scale. Without them, the scale must have been
+            trained by the time the model predicts.
     """
-    return Model(WithDropout(network), likelihood, draws=draws)
+    if loader is not None:
+        likelihood = with_fitted_scale(Model(network, likelihood), loader, "loader=").likelihood
+    model = Model(WithDropout(network), likelihood, draws=draws)
+    model.needs_fitted_scale = True
+    return model
 
 
 def _same(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:

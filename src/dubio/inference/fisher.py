@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubio._base.checks import check_choice, check_level, listed
+from dubio._base.linalg import in_float64
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, Loader
 from dubio.inference.noise import with_fitted_scale
@@ -99,6 +100,7 @@ class Fisher:
         return root @ root.T, vectors[:, flat].square().sum(1) > _NULL_SHARE
 
 
+@torch.inference_mode(False)
 def fisher_information(
     model: Model, loader: Loader, *, kind: str = "expected", structure: str = "full"
 ) -> Fisher:
@@ -115,7 +117,8 @@ def fisher_information(
     weights = dict(model.network.named_parameters())
     every = structure == "kron" or not any(weight.requires_grad for weight in weights.values())
     free = torch.cat([torch.full([w.numel()], every or w.requires_grad) for w in weights.values()])
-    estimates = torch.cat([weight.detach().flatten() for weight in weights.values()]).double()[free]
+    flattened = torch.cat([weight.detach().flatten() for weight in weights.values()])
+    estimates = in_float64(flattened)[free]
     shapes = {name: w.shape for name, w in weights.items() if every or w.requires_grad}
     with torch.no_grad():
         if structure == "kron":

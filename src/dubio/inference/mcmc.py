@@ -115,6 +115,7 @@ class Sampled(Stacked, Wrapper):
         return torch.cat([output, scales.expand_as(output)], -1)
 
 
+@torch.inference_mode(False)
 def sample_posterior(
     model: Model,
     x: batches.Inputs,
@@ -142,7 +143,7 @@ def sample_posterior(
     curvature.check_plain(model, "sample_posterior")
     network, likelihood = copy.deepcopy((model.network, model.likelihood))
     x = batches.moved(x, model.anchor())
-    y = as_tensor(y).to(model.anchor().device)
+    y = batches.usable(as_tensor(y).to(model.anchor().device))
     if batches.count(x) != len(y):
         raise ValueError(f"x has {batches.count(x)} rows and y has {len(y)}")
     model.check_targets(x, y)

@@ -8,6 +8,7 @@ from torch import nn
 
 from dubio._base import batches, distributed
 from dubio._base.checks import match_targets
+from dubio._base.linalg import in_float64
 from dubio.inference.curvature import Loader, check_plain
 from dubio.inference.probing import run
 from dubio.likelihoods.foreign import FromLayer
@@ -17,6 +18,7 @@ from dubio.model import Model
 _MAX_ROWS = 20_000  # These fix a scale to about half a percent; more only take longer.
 
 
+@torch.inference_mode(False)
 def with_fitted_scale(model: Model, loader: Loader, purpose: str) -> Model:
     """With a copy of the likelihood, whose learned scale is the best for the first rows."""
     check_plain(model, purpose)
@@ -25,6 +27,7 @@ def with_fitted_scale(model: Model, loader: Loader, purpose: str) -> Model:
             "a DistributionLambda has no closed-form Fisher information; "
             "pass the layers before it, with a likelihood from dubio.likelihoods"
         )
+    distributed.check_same_model(model.network, weights=True)
     likelihood = copy.deepcopy(model.likelihood)
     if not isinstance(likelihood, MeanAndScale) or likelihood.scale != "learned":
         return Model(model.network, likelihood)
@@ -33,7 +36,8 @@ def with_fitted_scale(model: Model, loader: Loader, purpose: str) -> Model:
     outputs, targets = [], []
     n_rows = 0
     for x, y in batches.pairs(loader):
-        outputs.append(run(model.network, x).detach().reshape(len(y), -1).double())
+        with torch.no_grad():
+            outputs.append(in_float64(run(model.network, x)).reshape(len(y), -1))
         targets.append(match_targets(y.to(outputs[-1]), outputs[-1].shape))
         n_rows += len(y)
         if n_rows >= _MAX_ROWS:
@@ -48,4 +52,6 @@ def with_fitted_scale(model: Model, loader: Loader, purpose: str) -> Model:
             (gradient,) = torch.autograd.grad(likelihood.log_prob(output[None], y).mean(), log_std)
         log_std.data += gradient.clamp(-2, 2) / 2
     log_std.data = distributed.averaged(log_std.data)
+    if model.anchor().is_mps:
+        likelihood.float()
     return Model(model.network, likelihood)

@@ -12,14 +12,16 @@ from dubio._base import batches
 from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.checks import as_tensor, check_finite
+from dubio._base.linalg import at_least_float32
 from dubio._base.output import PathLike
 from dubio._base.randomness import private_randomness
 from dubio.calibration import rescaling
 from dubio.calibration.conformal import Conformal, Side
-from dubio.likelihoods import Likelihood
+from dubio.likelihoods import Categorical, Likelihood
 from dubio.likelihoods.base import output_axis
 from dubio.likelihoods.foreign import FromLayer
-from dubio.model import saving
+from dubio.likelihoods.numbers import MeanAndScale
+from dubio.model import logits, saving
 from dubio.model.opinions import Opinions, Output, gather, mean_of
 from dubio.nn import context, roles
 from dubio.nn.modes import hooked, in_mode
@@ -53,10 +55,11 @@ class Model(nn.Module):
         if draws < 2:
             raise ValueError(f"draws must be at least 2; got {draws!r}")
         self.network = network
-        self.likelihood = likelihood
+        self.likelihood = likelihood.to(self.anchor().device)
         self.draws = draws
         self.conformal: Conformal | None = None
         self.temperature = 1.0
+        self.needs_fitted_scale = False
         self._terminal = _terminals(network) if isinstance(likelihood, FromLayer) else []
         self._stacked = [m for m in layers if isinstance(m, roles.Stacked)]
         self._fused = bool(self._stacked) and not any(m.separate_networks() for m in self._stacked)
@@ -94,6 +97,7 @@ class Model(nn.Module):
                 f"the network gives a {type(output).__name__}, where {self.likelihood!r} needs a "
                 "tensor. If it ends in a DistributionLambda, pass no likelihood"
             )
+        output = at_least_float32(output)
         output = output if self._stacked else output[None]
         return output[..., None] if output.ndim == 2 else output
 
@@ -145,7 +149,26 @@ class Model(nn.Module):
     def outputs(self, x: Inputs, batch_size: int = 1024) -> Output:
         """Every opinion's raw output, in evaluation mode and a batch at a time."""
         opinions = self.opinions()
-        return gather([opinions(part) for part in batches.chunks(x, batch_size)])
+        parts = batches.chunks(x, batch_size, self.network)
+        return gather([self._checked(opinions, part) for part in parts])
+
+    def _checked(self, opinions: Opinions, x: Inputs) -> Output:
+        output = opinions(x)
+        if isinstance(output, Tensor):
+            self.check_logits(x, output)
+        return output
+
+    def check_logits(self, x: Inputs, output: Tensor) -> None:
+        """Refuse a network that gives probabilities where the likelihood reads logits."""
+        if not isinstance(self.likelihood, Categorical):
+            return
+        members = (
+            self.network.separate_networks() if isinstance(self.network, roles.Stacked) else ()
+        )
+        for index, member in enumerate(members):
+            logits.check_logits(member, x, output[index :: len(members)])
+        if not members:
+            logits.check_logits(self.network, x, output)
 
     def predict(self, x: Inputs, *, batch_size: int = 1024) -> Predictive:
         """The distribution of each row's outcome. `x` may be a DataLoader."""
@@ -153,6 +176,7 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def predictive(self, output: Output) -> Predictive:
+        self._check_scale()
         raw = output.mean + output.std if isinstance(output, Latent) else output
         check_finite("the network's output (look for NaN in x)", raw.transpose(0, 1))
         if isinstance(output, Latent):
@@ -163,10 +187,19 @@ class Model(nn.Module):
             return replace(predictive, logits=predictive.logits / self.temperature)
         return predictive
 
+    def _check_scale(self) -> None:
+        if not self.needs_fitted_scale or not isinstance(self.likelihood, MeanAndScale):
+            return
+        if self.likelihood.scale == "learned" and not self.likelihood.log_std.any():
+            raise ValueError(
+                f"the noise of {self.likelihood!r} has not been fitted, and that needs data: pass "
+                "loader= to mc_dropout, train with dubio.fit, or give the scale as a number"
+            )
+
     def sample_functions(self, x: Inputs, n: int, *, seed: int | None = None) -> Tensor:
         """`n` joint draws of the mean or of the class probabilities, `[n, N, ...]`."""
         seed = torch.Generator().seed() if seed is None else seed
-        output = self.opinions(n, seed)(x)
+        output = self._checked(self.opinions(n, seed), x)
         with private_randomness(seed, self.anchor().device), torch.no_grad():
             if isinstance(output, Latent) and output.sample_joint is not None:
                 output = output.sample_joint(n)
@@ -187,7 +220,7 @@ class Model(nn.Module):
             output, y = self.outputs(x), as_tensor(y)
         elif isinstance(x, Iterable):
             opinions = self.opinions()
-            pairs = [(opinions(inputs), targets) for inputs, targets in batches.pairs(x)]
+            pairs = [(self._checked(opinions, part), targets) for part, targets in batches.pairs(x)]
             output = gather([outputs for outputs, _ in pairs])
             y = torch.cat([targets for _, targets in pairs])
         else:
@@ -226,7 +259,7 @@ class Model(nn.Module):
     def check_targets(self, x: Inputs, y: Tensor) -> None:
         """Refuse outcomes that the likelihood cannot give. One row of `x` is enough."""
         check_finite("y", y)
-        raw = mean_of(self.opinions(2)(batches.take(x, slice(2))))
+        raw = mean_of(self._checked(self.opinions(2), batches.take(x, slice(2))))
         self.likelihood.check_support(raw, y)
         self.likelihood.check_targets(y, raw.shape[output_axis(raw)])
 
@@ -259,7 +292,13 @@ def restore_model(
 def _terminals(network: nn.Module) -> list[nn.Module]:
     """The last distribution layer, or each member's."""
     members = network.separate_networks() if isinstance(network, roles.Stacked) else ()
-    return [_distribution_layers(member)[-1] for member in members or [network]]
+    found = [_distribution_layers(member) for member in members or [network]]
+    if not all(found):
+        raise ValueError(
+            f"member {found.index([])} does not end in a DistributionLambda, though others do; end "
+            "every member in one, or none of them and pass a likelihood"
+        )
+    return [layers[-1] for layers in found]
 
 
 def _distribution_layers(network: nn.Module) -> list[roles.DistributionLayer]:

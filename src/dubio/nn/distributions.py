@@ -1,19 +1,22 @@
 """Layers whose output is a distribution, and the free tensor that such a layer can read."""
 
+import copy
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partialmethod
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, distributions, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Transform
 from torch.fx.node import map_aggregate
 
 from dubio.nn import context
 from dubio.nn.roles import DistributionLayer
 from dubio.predictive.foreign import GAUSSIANS, unwrapped
+
+_Part = TypeVar("_Part")
 
 _KL_DRAWS = 8  # Where the KL has no closed form: more give a steadier gradient, and a slower step.
 
@@ -50,7 +53,7 @@ class DistributionLambda(DistributionLayer):
             return x
         distribution = self.distribution(x)
         if self.prior is not None and state.y is not None:
-            state.penalties.append(divergence(distribution, self.prior) / len(x))
+            state.penalties.append(divergence(distribution, _on(x.device, self.prior)) / len(x))
         kind: type = type(distribution)
         usable = object.__new__(_usable_as_tensor(kind))
         vars(usable).update(vars(distribution), _plain=distribution)
@@ -65,6 +68,21 @@ class DistributionLambda(DistributionLayer):
                 f"got {type(distribution).__name__}"
             )
         return distribution
+
+
+def _on(device: torch.device, part: _Part) -> _Part:
+    """A distribution is no module, so it stays behind when its network moves."""
+    if isinstance(part, Tensor):
+        return cast(_Part, part.to(device))
+    if isinstance(part, list):
+        return cast(_Part, [_on(device, item) for item in part])
+    if not isinstance(part, Distribution | Transform):
+        return part
+    moved = copy.copy(part)
+    # A transform and its inverse refer to each other, so that link is left as it is.
+    own = {name: _on(device, item) for name, item in vars(part).items() if name != "_inv"}
+    vars(moved).update(vars(part) | own)
+    return moved
 
 
 def divergence(posterior: Distribution, prior: Distribution) -> Tensor:

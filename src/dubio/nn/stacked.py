@@ -1,15 +1,18 @@
 """An ensemble's members as one module, whose output is `[M, N, ...]`."""
 
 import copy
+import inspect
 import operator
 from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor, fx, nn
+from torch.distributions import Distribution
 from torch.nn import functional
 
 from dubio._base import batches
+from dubio._base.replicas import unwrapped
 from dubio.nn.modes import in_mode
 from dubio.nn.roles import Options, Stacked, Wrapper
 from dubio.predictive.latent import Latent
@@ -73,6 +76,11 @@ class Members(_Ensemble):
 
     def forward(self, x: batches.Inputs) -> Tensor | Latent:
         outputs = [batches.call(network, x) for network in self.networks]
+        if len({isinstance(output, Distribution) for output in outputs}) > 1:
+            raise ValueError(
+                "only some members end in a DistributionLambda; end every member in one, or none "
+                "of them and pass a likelihood"
+            )
         if not isinstance(outputs[0], Latent):
             return torch.stack(outputs)
         return Latent(torch.stack([o.mean for o in outputs]), torch.stack([o.std for o in outputs]))
@@ -120,6 +128,10 @@ def _describe_perceptron(network: nn.Module) -> str | None:
     hooked = any(m._forward_hooks or m._forward_pre_hooks for m in network.modules())
     weights = [weight for _, weight in network.named_parameters(remove_duplicate=False)]
     if hooked or len(set(weights)) < len(weights) or not all(w.requires_grad for w in weights):
+        return None
+    if isinstance(network, torch.jit.ScriptModule) or unwrapped(network) is not network:
+        return None
+    if len(inspect.signature(network.forward).parameters) != 1:
         return None
     descriptions = set()
     for training in (False, True):

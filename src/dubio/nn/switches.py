@@ -24,7 +24,7 @@ _ELEMENTS = (functional.dropout, torch.dropout, torch.dropout_)
 _CHANNELS = (functional.dropout1d, functional.dropout2d, functional.dropout3d)
 _ALPHA = (functional.alpha_dropout, torch.alpha_dropout)
 _ALPHA_CHANNELS = (functional.feature_alpha_dropout, torch.feature_alpha_dropout)
-# For each of torch's dropout functions: whether it drops whole channels, and whether it is for SELU.
+# For each dropout function: whether it drops whole channels, and whether it is for SELU.
 DROPOUTS: dict[object, tuple[bool, bool]] = {
     **dict.fromkeys(_ELEMENTS, (False, False)),
     **dict.fromkeys((*_CHANNELS, torch.feature_dropout), (True, False)),

@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
     def moved(self, like: Tensor) -> "Batch":
         weight = None if self.weight is None else self.weight.to(like)
-        return Batch(batches.moved(self.x, like), self.y.to(like.device), weight)
+        return Batch(batches.moved(self.x, like), batches.usable(self.y.to(like.device)), weight)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ class Rows:
             raise ValueError(f"x has {batches.count(x)} rows and y has {len(y)}")
         model.check_targets(x, y)
         if weight is not None:
-            weight = as_tensor(weight).to(y.device, model.anchor().dtype)
+            dtype = torch.promote_types(model.anchor().dtype, torch.float32)
+            weight = as_tensor(weight).to(y.device, dtype)
             if len(weight) != len(y) or not (weight.isfinite() & (weight >= 0)).all():
                 raise ValueError(f"weight needs {len(y)} finite values, none of them negative")
             weight = weight / distributed.averaged(weight.mean(0))
@@ -90,11 +91,8 @@ class Loaded:
             raise TypeError("pass both x and y, or a DataLoader of (x, y) batches")
         if isinstance(loader, Iterator):
             raise TypeError("a generator runs dry after one epoch: pass a DataLoader or a list")
-        for x, y in batches.pairs(loader):
-            model.check_targets(x, y)
-            break
-        else:
-            raise ValueError("the loader gives no batches")
+        x, y = next(batches.pairs(loader))
+        model.check_targets(x, y)
         if n_rows is not None:
             return cls(loader, n_rows, math.ceil(n_rows / len(y) / distributed.world_size()))
         sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
@@ -105,6 +103,14 @@ class Loaded:
 
     def __iter__(self) -> Iterator[Batch]:
         return (Batch(x, y) for x, y in batches.pairs(self.loader))
+
+    def set_epoch(self, epoch: int) -> None:
+        """A `DistributedSampler` repeats its order unless it is told the epoch."""
+        batch_sampler = getattr(self.loader, "batch_sampler", None)
+        samplers = (getattr(owner, "sampler", None) for owner in (self.loader, batch_sampler))
+        for sampler in (batch_sampler, *samplers):
+            if tell := getattr(sampler, "set_epoch", None):
+                tell(epoch)
 
     @property
     def can_split(self) -> bool:
@@ -150,14 +156,16 @@ class Stream:
             rows = Rows(rows.data.moved(like), rows.batch_size)
         self.rows = rows
         self.like = like
-        self.shared = isinstance(rows, Rows) and distributed.same_everywhere(rows.data.y)
+        self.shared = isinstance(rows, Rows) and distributed.same_everywhere(
+            rows.data.y, *batches.parts_of(rows.data.x)
+        )
         self.n_rows, self.n_batches = rows.n_rows, rows.n_batches
         if not self.shared:
             self.n_rows = int(distributed.summed(torch.tensor(rows.n_rows)))
             total_batches = int(distributed.summed(torch.tensor(rows.n_batches)))
             self.n_batches = math.ceil(total_batches / distributed.world_size())
         self.n_rows = n_rows or self.n_rows
-        self._begin_epoch()
+        self._begin_epoch(0)
         first = next(self._batches)
         self._batches: Iterator[Batch] = chain([first], self._batches)
         self._batch_size = len(first.y)
@@ -167,7 +175,7 @@ class Stream:
         """A batch, and how many rows it has on all processes together."""
         batch = next(self._batches, None)
         if batch is None:
-            self._begin_epoch()
+            self._begin_epoch(self._epoch + 1)
             batch = next(self._batches)
         self._used += 1
         return self._own_part(batch)
@@ -184,7 +192,10 @@ class Stream:
         x = batches.moved(_joined([part.x for part in parts]), self.like)
         return x, torch.cat([part.y for part in parts]).to(self.like.device)
 
-    def _begin_epoch(self) -> None:
+    def _begin_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        if isinstance(self.rows, Loaded):
+            self.rows.set_epoch(epoch)
         self._epoch_states = [generator.get_state() for generator in self._generators()]
         self._batches = iter(self.rows)
         self._used = 0
@@ -199,13 +210,13 @@ class Stream:
 
     def state_dict(self) -> dict[str, object]:
         now = [generator.get_state() for generator in self._generators()]
-        return {"epoch": self._epoch_states, "used": self._used, "now": now}
+        return {"epoch": self._epoch_states, "number": self._epoch, "used": self._used, "now": now}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Deal the current epoch again, and pass over what was used."""
         for generator, saved in zip(self._generators(), state["epoch"], strict=True):
             generator.set_state(saved)
-        self._begin_epoch()
+        self._begin_epoch(state.get("number", 0))
         self._used = sum(1 for _ in islice(self._batches, state["used"]))
         for generator, saved in zip(self._generators(), state["now"], strict=True):
             generator.set_state(saved)

@@ -36,6 +36,7 @@ _HELD_OUT_ROWS, _MIN_SHARE, _MAX_SHARE = 40, 0.1, 0.3  # A steady score, against
 _LR, _LR_WIDTH, _LR_EXPONENT, _MAX_LR = 0.01, 64, 0.75, 0.05
 
 
+@torch.inference_mode(False)
 def fit(
     model: Model,
     x: Inputs,
@@ -90,6 +91,9 @@ def fit(
         raise ValueError("time_limit must be positive, and needs a single process")
     if device is not None:
         model.to(check_device(device))
+    else:
+        _gather_on_one_device(model)
+    distributed.check_same_model(model, weights=False)
     frozen = _frozen_normalisers(model)
     path, saved = _checkpoint(checkpoint)
     if saved is not None:
@@ -132,6 +136,14 @@ def fit(
     return history
 
 
+def _gather_on_one_device(model: Model) -> None:
+    """The network may have moved since the model was built, and left the likelihood behind."""
+    device = distributed.own_device(model.anchor().device)
+    if device != model.anchor().device:
+        model.to(device)
+    model.likelihood.to(device)
+
+
 def _frozen_normalisers(model: Model) -> list[torch.nn.Module]:
     """Normalisation layers that the user froze and put in evaluation mode, where they stay."""
     tracking = (m for m in model.modules() if getattr(m, "track_running_stats", False))
@@ -149,7 +161,7 @@ def _share_to_hold_out(model: Model, rows: Source) -> float | None:
         warnings.warn(
             f"{weights:,} weights train on {rows.n_rows:,} rows with none held out, so the model "
             "may be overconfident; pass validation=, or set epochs",
-            stacklevel=3,
+            stacklevel=4,
         )
         return None
     return min(max(_HELD_OUT_ROWS / rows.n_rows, _MIN_SHARE), _MAX_SHARE)

@@ -16,6 +16,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from dubio import storage
 from dubio._base import distributed
+from dubio._base.linalg import in_float64
 from dubio.model import Model
 from dubio.model.opinions import mean_of
 from dubio.nn import context
@@ -232,7 +233,7 @@ class Run:
 
     def _job(self) -> list[object]:
         """What tells this fit from another."""
-        targets = float(self.stream.first.y.double().sum())
+        targets = float(in_float64(self.stream.first.y).sum())
         return [asdict(self.plan), self.peaks, self.stream.n_rows, targets]
 
 
