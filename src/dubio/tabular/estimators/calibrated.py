@@ -16,6 +16,7 @@ from dubio import decisions
 from dubio._base.arrays import Floats, Labels, Positions, TensorLike
 from dubio._base.checks import as_tensor, check_choice, check_device
 from dubio._base.chunks import chunk_slices
+from dubio._base.distributed import single_process
 from dubio._base.randomness import private_randomness
 from dubio.calibration.conformal import Conformal
 from dubio.evaluation.profile import Profile
@@ -79,6 +80,7 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
     @abstractmethod
     def _infer_targets(self, outcomes: pd.DataFrame) -> _Targets: ...
 
+    @single_process()
     def fit(
         self,
         X: TableLike,
