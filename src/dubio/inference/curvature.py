@@ -18,11 +18,11 @@ from torch.nn import functional
 
 from dubio._base import batches
 from dubio._base.distributed import summed
+from dubio._base.linalg import at_least_float32
 from dubio.inference.probing import can_vectorise, run, watch
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import Information
 from dubio.model import Model
-from dubio.nn.modes import hooked, in_mode
 
 Loader = Iterable[object]
 
@@ -168,14 +168,14 @@ def jacobians(network: nn.Module, x: batches.Inputs) -> Iterator[tuple[Tensor, T
         raise ValueError(f"one row's Jacobian has {cells:,} entries; use the last layer alone")
     vectorised = can_vectorise(network)
     for rows in batches.chunks(x, max(_JACOBIAN_CELLS // cells, 1) if vectorised else 1):
-        with in_mode(network, training=False):
-            if vectorised:
-                named, output = vmap(jacrev(of_row, has_aux=True), (None, 0))(weights, rows)
-                parts = named.values()
-            else:
-                output = alone(rows, *weights.values())[None]
-                parts = jacobian_of(partial(alone, rows), tuple(weights.values()))
-        yield output, torch.cat([part.reshape(*output.shape, -1) for part in parts], -1)
+        if vectorised:
+            named, output = vmap(jacrev(of_row, has_aux=True), (None, 0))(weights, rows)
+            parts = named.values()
+        else:
+            output = alone(rows, *weights.values())[None]
+            parts = jacobian_of(partial(alone, rows), tuple(weights.values()))
+        jacobian = torch.cat([part.reshape(*output.shape, -1) for part in parts], -1)
+        yield at_least_float32(output), at_least_float32(jacobian)
 
 
 def output_roots(likelihood: Likelihood, output: Tensor, y: Tensor, empirical: bool) -> Tensor:
@@ -195,6 +195,7 @@ def dense_sum(model: Model, loader: Loader, *, full: bool, empirical: bool = Fal
     sums = Sums()
     for x, y in batches.pairs(loader):
         for output, jacobian in jacobians(model.network, x):
+            model.check_logits(x, output)
             roots = output_roots(model.likelihood, output.double(), y[: len(output)], empirical)
             rows = (roots.mT.to(jacobian) @ jacobian).flatten(0, 1)
             sums.add(dense=rows.double().T @ rows.double() if full else rows.square().sum(0))
@@ -208,24 +209,26 @@ def kronecker_blocks(model: Model, loader: Loader, *, empirical: bool = False) -
     sums: dict[nn.Module, Sums] = {}
     for x, y in batches.pairs(loader):
         probes: list[Tensor] = []
-        with torch.enable_grad(), hooked(layers, partial(_probe, probes)):
-            output, calls = watch(model.network, layers, x)
+        with torch.enable_grad():
+            output, calls = watch(model.network, layers, x, partial(_probe, probes))
             output = output.reshape(len(y), -1)
+        model.check_logits(x, output)
         for layer, (inputs,) in calls:
-            patches = _patches(layer, inputs.detach())
+            patches = _patches(layer, at_least_float32(inputs.detach()))
             mass = patches.new_tensor(len(patches), dtype=torch.float64)
             sums.setdefault(layer, Sums()).add(inputs=patches.T @ patches, mass=mass)
         for root in output_roots(model.likelihood, output, y, empirical).to(output).unbind(-1):
             gradients = grad(output, probes, root, retain_graph=True, materialize_grads=True)
             for (layer, _), gradient in zip(calls, gradients, strict=True):
                 rows = gradient.movedim(1 if type(layer) is nn.Conv2d else -1, -1).flatten(0, -2)
+                rows = at_least_float32(rows)
                 sums[layer].add(outputs=rows.T @ rows)
     if not sums:
         raise ValueError("structure='kron' needs nn.Linear or nn.Conv2d layers; use 'diagonal'")
     return [Block.kronecker(sums[m], positions=_positions(m, model.network)) for m in sums]
 
 
-def _probe(probes: list[Tensor], layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+def _probe(probes: list[Tensor], inputs: object, output: Tensor) -> Tensor:
     """Add a zero to a layer's output, whose gradient survives frozen weights and `inplace`."""
     probes.append(torch.zeros_like(output, requires_grad=True))
     return output + probes[-1]

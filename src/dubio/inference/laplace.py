@@ -102,6 +102,7 @@ def _belief(output: Tensor, root: Tensor) -> Latent:
     return Latent(output, torch.ones_like(output), mixing, sample_joint)
 
 
+@torch.inference_mode(False)
 def laplace(
     network: nn.Module,
     likelihood: Likelihood,
@@ -271,6 +272,7 @@ def _checked_last_layer(model: Model, x: batches.Inputs) -> str:
     name = last_linear(model.network, x)
     layer = model.network.get_submodule(name)
     output, calls = watch(model.network, [layer], batches.take(x, slice(8)))
+    model.check_logits(x, output)
     _, arguments = calls[-1]
     own = layer(*arguments)
     if own.ndim == 2 and own.numel() == output.numel():
