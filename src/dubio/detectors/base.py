@@ -55,7 +55,8 @@ class Detector(ABC):
     def score(self, x: batches.Inputs) -> Tensor:
         """`[N]`. `x` may be a DataLoader."""
         with torch.no_grad():
-            scores = torch.cat([self._score(part) for part in batches.chunks(x, _BATCH)])
+            parts = batches.chunks(x, _BATCH, self.network)
+            scores = torch.cat([self._score(part) for part in parts])
         check_finite("the score (look for NaN in x)", scores)
         return scores
 
@@ -111,7 +112,8 @@ class Detector(ABC):
         if hasattr(data, "shape") or y is not None:
             classes = torch.zeros(batches.count(data)) if y is None else _positions(y)
             data = zip(batches.chunks(data, _BATCH), classes.split(_BATCH), strict=True)
-        for x, given in map(batches.split, data):
+        for batch in batches.nonempty(data):
+            x, given = batches.split(batch, self.network)
             with torch.no_grad():
                 features = self._features(x)
             one_class = features[0].new_zeros(len(features[0]), dtype=torch.long)

@@ -1,29 +1,29 @@
 """One vector of features for each input, from the layers of a network."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
+from dubio._base.linalg import at_least_float32
 from dubio.inference.probing import run
-from dubio.nn.modes import hooked
 
 
 def read_features(
     network: nn.Module, names: Sequence[str], x: batches.Inputs, *, outputs: bool
 ) -> list[Tensor]:
     """`[N, features]` for each named layer: its pooled input, or its output."""
-    layers = [network.get_submodule(name) for name in names]
-    seen: dict[nn.Module, Tensor] = {}
+    seen: dict[str, Tensor] = {}
 
-    def keep(layer: nn.Module, inputs: tuple[Tensor, ...], output: object) -> None:
+    def keep(name: str, inputs: tuple[Tensor, ...], output: object) -> None:
         # Pooled at once, before a later layer can overwrite them in place.
-        seen[layer] = _pooled(batches.output_of(output) if outputs else inputs[0], x)
+        values = batches.output_of(output) if outputs else inputs[0]
+        seen[name] = _pooled(at_least_float32(values), x)
 
-    with hooked(layers, keep):
-        run(network, x)
-    return [seen[layer] for layer in layers]
+    run(network, x, {name: partial(keep, name) for name in names})
+    return [seen[name] for name in names]
 
 
 def _pooled(features: Tensor, x: batches.Inputs) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from dubio._base import batches
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import check_finite
-from dubio._base.distributed import copy_from_first, rank, summed, world_size
+from dubio._base.distributed import check_same_model, copy_from_first, rank, summed, world_size
 from dubio.detectors.base import Data, Detector, Layers
 from dubio.storage import storable
 
@@ -54,6 +54,8 @@ class Mahalanobis(Detector):
         return [functional.normalize(p) for p in parts] if self.options["normalise"] else parts
 
     def fit(self, data: Data, y: TensorLike | None = None) -> Self:
+        if self.network is not None:
+            check_same_model(self.network, weights=True)
         moments: list[_Moments] = []
         for features, labels in self._batches(data, y):
             moments = moments or [_Moments(part) for part in features]
@@ -71,8 +73,8 @@ class Mahalanobis(Detector):
             if not isinstance(x, Tensor) or not x.is_floating_point():
                 raise ValueError("perturbation needs inputs that are one tensor of real numbers")
             x = x if self.network is None else x.to(batches.anchor_of(self.network))
-            with torch.enable_grad():
-                free = x.detach().requires_grad_()
+            with torch.inference_mode(False), torch.enable_grad():
+                free = x.detach().clone().requires_grad_()
                 (gradient,) = torch.autograd.grad(self._distance(free).sum(), free)
             x = x - self.options["perturbation"] * gradient.sign()
         return self._distance(x)
