@@ -4,9 +4,18 @@ import torch
 from torch import Tensor
 
 
-def in_float64(values: Tensor) -> Tensor:
+def off_mps(values: Tensor) -> Tensor:
     """On the CPU if they were on one of Apple's GPUs, which lack float64."""
-    return (values.cpu() if values.is_mps else values).double()
+    return values.cpu() if values.is_mps else values
+
+
+def in_float64(values: Tensor) -> Tensor:
+    return off_mps(values).double()
+
+
+def for_statistics(values: Tensor) -> Tensor:
+    """A network's results, in a form that can be squared and then summed in float64."""
+    return at_least_float32(off_mps(values))
 
 
 def at_least_float32(values: Tensor) -> Tensor:

@@ -142,8 +142,11 @@ def sample_posterior(
         raise ValueError("sampling needs chains >= 1, draws >= 4, warmup >= 10 and prior_std > 0")
     curvature.check_plain(model, "sample_posterior")
     network, likelihood = copy.deepcopy((model.network, model.likelihood))
-    x = batches.moved(x, model.anchor())
-    y = batches.usable(as_tensor(y).to(model.anchor().device))
+    if model.anchor().is_mps:  # The samplers' energies are float64.
+        network, likelihood = network.cpu(), likelihood.cpu()
+    anchor = batches.anchor_of(network)
+    x = batches.moved(x, anchor)
+    y = batches.usable(as_tensor(y).to(anchor.device))
     if batches.count(x) != len(y):
         raise ValueError(f"x has {batches.count(x)} rows and y has {len(y)}")
     model.check_targets(x, y)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dubio._base import batches
 from dubio._base.batches import Inputs
-from dubio._base.linalg import at_least_float32
+from dubio._base.linalg import for_statistics
 from dubio._base.replicas import replica
 
 Calls = list[tuple[nn.Module, tuple[Tensor, ...]]]
@@ -66,8 +66,8 @@ def features_and_output(network: nn.Module, name: str, x: Inputs) -> tuple[Tenso
     """The last layer's input, with a one for its bias, and the network's output `[N, P]`."""
     output, calls = watch(network, [network.get_submodule(name)], x)
     layer, (features, *_) = calls[-1]
-    output = at_least_float32(output)
-    features = at_least_float32(features)
+    output = for_statistics(output)
+    features = for_statistics(features)
     features = nn.functional.pad(features, (0, int(layer.bias is not None)), value=1)
     return features, output.reshape(len(features), -1) if output.ndim == 1 else output
 

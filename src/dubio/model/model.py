@@ -12,7 +12,7 @@ from dubio._base import batches
 from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.checks import as_tensor, check_finite
-from dubio._base.linalg import at_least_float32
+from dubio._base.linalg import at_least_float32, off_mps
 from dubio._base.output import PathLike
 from dubio._base.randomness import private_randomness
 from dubio.calibration import rescaling
@@ -183,6 +183,8 @@ class Model(nn.Module):
             predictive = self.likelihood.latent_predictive(output)
         else:
             predictive = self.likelihood.predictive(output)
+        if isinstance(predictive, ClassPredictive) and predictive.logits.is_mps:
+            predictive = replace(predictive, logits=off_mps(predictive.logits))
         if isinstance(predictive, ClassPredictive) and self.temperature != 1:
             return replace(predictive, logits=predictive.logits / self.temperature)
         return predictive
