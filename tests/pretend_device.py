@@ -1,6 +1,7 @@
 """A second device, without a GPU. Its tensors claim to be on "meta", and hold real values.
 
 As on CUDA, an operation fails if it mixes them with CPU tensors other than scalars and indices.
+With `mps`, it also has no float64.
 """
 
 from contextlib import contextmanager
@@ -19,7 +20,11 @@ INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 class Elsewhere(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
+    is_mps = False
+
     def __new__(cls, real):
+        if cls.is_mps and real.dtype == torch.float64:
+            raise TypeError("MPS has no float64")
         layout = {"strides": real.stride(), "storage_offset": real.storage_offset()}
         tensor = cls._make_wrapper_subclass(
             cls, real.shape, dtype=real.dtype, device=DEVICE, **layout
@@ -81,11 +86,12 @@ class Literals(TorchFunctionMode):
 
 
 @contextmanager
-def second_device():
+def second_device(mps=False):
     generator = torch.Generator
     with (
         mock.patch("torch.Generator", side_effect=lambda device="cpu": generator()),
         mock.patch("torch.get_device_module"),
+        mock.patch.object(Elsewhere, "is_mps", mps),
         Literals(),
         Operations(),
     ):

@@ -77,6 +77,7 @@ USES = {
     "laplace noise": laplace(1, Normal("learned"), NUMBERS),
     "laplace full": laplace(3, Categorical(), CLASSES, weights="all"),
     "laplace kron": laplace(3, Categorical(), CLASSES, weights="all", structure="kron"),
+    "laplace kron noise": laplace(1, Normal("learned"), NUMBERS, weights="all", structure="kron"),
     "fisher": lambda d: dubio.fisher_information(classifier(d), [(X, CLASSES)]).matrix,
     "sharpness": lambda d: dubio.sharpness(classifier(d), X),
     "attack": lambda d: dubio.adversarial.fgsm(classifier(d), X, CLASSES, 0.1),
@@ -86,11 +87,12 @@ USES = {
 }
 
 
+@pytest.mark.parametrize("mps", [False, True])
 @pytest.mark.parametrize("name", USES)
-def test_no_operation_mixes_devices(name):
+def test_no_operation_mixes_devices_or_needs_float64_on_mps(name, mps):
     expected = USES[name](torch.device("cpu"))
     torch.manual_seed(0)
-    with second_device() as device:
+    with second_device(mps) as device:
         found = USES[name](device).cpu()
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 

@@ -15,6 +15,7 @@ from dubio import storage
 from dubio._base import batches
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor, check_finite, check_level
+from dubio._base.linalg import in_float64, off_mps
 from dubio._base.output import PathLike
 from dubio.calibration.conformal import conformal_quantile
 from dubio.detectors.features import read_features
@@ -93,13 +94,13 @@ class Detector(ABC):
         return self.state[name]
 
     def _logits(self, x: batches.Inputs) -> Tensor:
-        logits = (_tensor(x) if self.network is None else run(self.network, x)).double()
+        logits = in_float64(_tensor(x) if self.network is None else run(self.network, x))
         logits = logits.reshape(len(logits), -1)
         return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
 
     def _features(self, x: batches.Inputs) -> list[Tensor]:
         if self.network is None:
-            return [_tensor(x).flatten(1)]
+            return [off_mps(_tensor(x)).flatten(1)]
         if not self.layers and "inputs_of" not in self.state:
             # The second convolution's input is what the first block made.
             early = names_in_order(self.network, x, nn.Conv2d)[1:2] if self.looks_early else []

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
-from dubio._base.linalg import at_least_float32
+from dubio._base.linalg import for_statistics
 from dubio.inference.probing import run
 
 
@@ -20,7 +20,7 @@ def read_features(
     def keep(name: str, inputs: tuple[Tensor, ...], output: object) -> None:
         # Pooled at once, before a later layer can overwrite them in place.
         values = batches.output_of(output) if outputs else inputs[0]
-        seen[name] = _pooled(at_least_float32(values), x)
+        seen[name] = _pooled(for_statistics(values), x)
 
     run(network, x, {name: partial(keep, name) for name in names})
     return [seen[name] for name in names]

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from dubio._base import batches
 from dubio._base.distributed import summed
-from dubio._base.linalg import at_least_float32
+from dubio._base.linalg import for_statistics, off_mps
 from dubio.inference.probing import can_vectorise, run, watch
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import Information
@@ -175,7 +175,7 @@ def jacobians(network: nn.Module, x: batches.Inputs) -> Iterator[tuple[Tensor, T
             output = alone(rows, *weights.values())[None]
             parts = jacobian_of(partial(alone, rows), tuple(weights.values()))
         jacobian = torch.cat([part.reshape(*output.shape, -1) for part in parts], -1)
-        yield at_least_float32(output), at_least_float32(jacobian)
+        yield for_statistics(output), for_statistics(jacobian)
 
 
 def output_roots(likelihood: Likelihood, output: Tensor, y: Tensor, empirical: bool) -> Tensor:
@@ -214,14 +214,14 @@ def kronecker_blocks(model: Model, loader: Loader, *, empirical: bool = False) -
             output = output.reshape(len(y), -1)
         model.check_logits(x, output)
         for layer, (inputs,) in calls:
-            patches = _patches(layer, at_least_float32(inputs.detach()))
+            patches = _patches(layer, for_statistics(inputs.detach()))
             mass = patches.new_tensor(len(patches), dtype=torch.float64)
             sums.setdefault(layer, Sums()).add(inputs=patches.T @ patches, mass=mass)
         for root in output_roots(model.likelihood, output, y, empirical).to(output).unbind(-1):
             gradients = grad(output, probes, root, retain_graph=True, materialize_grads=True)
             for (layer, _), gradient in zip(calls, gradients, strict=True):
                 rows = gradient.movedim(1 if type(layer) is nn.Conv2d else -1, -1).flatten(0, -2)
-                rows = at_least_float32(rows)
+                rows = for_statistics(rows)
                 sums[layer].add(outputs=rows.T @ rows)
     if not sums:
         raise ValueError("structure='kron' needs nn.Linear or nn.Conv2d layers; use 'diagonal'")
@@ -250,7 +250,8 @@ def _positions(layer: nn.Module, network: nn.Module) -> Tensor:
     sizes = {p: p.numel() for p in network.parameters()}
     ends = dict(zip(sizes, accumulate(sizes.values()), strict=True))
     spans = {p: torch.arange(ends[p] - sizes[p], ends[p]) for p in layer.parameters()}
-    return torch.cat([span.view(len(p), -1).to(p.device) for p, span in spans.items()], 1).flatten()
+    parts = [span.view(len(p), -1).to(p.device) for p, span in spans.items()]
+    return off_mps(torch.cat(parts, 1).flatten())
 
 
 def choose_structure(structure: str, network: nn.Module) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dubio._base import batches
 from dubio._base.checks import check_choice, check_finite, match_targets
 from dubio._base.distributed import summed
-from dubio._base.linalg import cholesky
+from dubio._base.linalg import cholesky, for_statistics, in_float64
 from dubio._base.randomness import new_generator
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, LastLayerSums, Loader, Sums
@@ -134,7 +134,7 @@ def laplace(
         linearise = _last_layer if weights == "last_layer" else _all_weights
         wrapper = linearise(plain, loader, structure, errors, sample)
         chosen = network.get_submodule(wrapper.layer or "").parameters()
-        squared_norm = sum(float(parameter.double().square().sum()) for parameter in chosen)
+        squared_norm = sum(float(in_float64(parameter).square().sum()) for parameter in chosen)
         values = torch.cat([block.values.flatten() for block in wrapper.curvatures])
         check_finite("the curvature (look for NaN in x)", values)
         precision, noise_factor = evidence_optimum(
@@ -293,7 +293,7 @@ def _all_weights(
     def counted() -> Iterator[batches.Batch]:
         for x, y in batches.pairs(loader):
             if errors.needed:
-                errors.add(run(model.network, x).reshape(len(y), -1), y)
+                errors.add(for_statistics(run(model.network, x)).reshape(len(y), -1), y)
             sample.add(x, y)
             yield x, y
 
