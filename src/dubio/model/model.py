@@ -22,6 +22,7 @@ from dubio.likelihoods.base import output_axis
 from dubio.likelihoods.foreign import FromLayer
 from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import logits, saving
+from dubio.model.layers import distribution_layers, own_layers, terminals
 from dubio.model.opinions import Opinions, Output, gather, mean_of
 from dubio.nn import context, roles
 from dubio.nn.modes import hooked, in_mode
@@ -43,8 +44,8 @@ class Model(nn.Module):
         super().__init__()
         if isinstance(network, Model):
             raise TypeError("a network is needed, and this is a Model: pass its .network")
-        layers = _own_layers(network)
-        ends = _distribution_layers(network)
+        layers = own_layers(network)
+        ends = distribution_layers(network)
         if ends and (likelihood is None or isinstance(likelihood, FromLayer)):
             likelihood = FromLayer(ends[-1])
         if not isinstance(likelihood, Likelihood):
@@ -60,7 +61,7 @@ class Model(nn.Module):
         self.conformal: Conformal | None = None
         self.temperature = 1.0
         self.needs_fitted_scale = False
-        self._terminal = _terminals(network) if isinstance(likelihood, FromLayer) else []
+        self._terminal = terminals(network) if isinstance(likelihood, FromLayer) else []
         self._stacked = [m for m in layers if isinstance(m, roles.Stacked)]
         self._fused = bool(self._stacked) and not any(m.separate_networks() for m in self._stacked)
         random = [m for m in layers if isinstance(m, roles.RandomLayer)]
@@ -289,26 +290,3 @@ def restore_model(
     model.conformal = saved.conformal
     model.temperature = saved.temperature
     return model
-
-
-def _terminals(network: nn.Module) -> list[nn.Module]:
-    """The last distribution layer, or each member's."""
-    members = network.separate_networks() if isinstance(network, roles.Stacked) else ()
-    found = [_distribution_layers(member) for member in members or [network]]
-    if not all(found):
-        raise ValueError(
-            f"member {found.index([])} does not end in a DistributionLambda, though others do; end "
-            "every member in one, or none of them and pass a likelihood"
-        )
-    return [layers[-1] for layers in found]
-
-
-def _distribution_layers(network: nn.Module) -> list[roles.DistributionLayer]:
-    return [m for m in _own_layers(network) if isinstance(m, roles.DistributionLayer)]
-
-
-def _own_layers(network: nn.Module) -> list[nn.Module]:
-    """Every layer, but not those inside a weight's prior or posterior."""
-    weights = (m for m in network.modules() if isinstance(m, roles.WeightDistribution))
-    inside = {layer for owner in weights for layer in owner.modules()}
-    return [layer for layer in network.modules() if layer not in inside]
