@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -50,7 +51,15 @@ def join() -> None:
         _use_own_gpu()
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         distributed.init_process_group(backend)
-        atexit.register(lambda: _joined() and distributed.destroy_process_group())
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    # gloo's threads need the GIL to free the last message, and abort if Python has begun to exit.
+    # A barrier would also give them time, but could hang after an error in one process.
+    time.sleep(0.2)
+    if _joined():
+        distributed.destroy_process_group()
 
 
 def _joined() -> bool:
