@@ -6,6 +6,7 @@ from . import metrics as metrics
 from . import nn as nn
 from . import plots as plots
 from ._base.distributed import single_process as single_process
+from .detectors.combined import Detector as Detector
 from .detectors.energy import Energy as Energy
 from .detectors.mahalanobis import Mahalanobis as Mahalanobis
 from .detectors.max_softmax import MaxSoftmax as MaxSoftmax

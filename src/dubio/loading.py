@@ -4,7 +4,7 @@ from torch import nn
 
 from dubio import storage
 from dubio._base.output import PathLike
-from dubio.detectors.base import Detector, SavedDetector
+from dubio.detectors.base import BaseDetector, SavedDetector
 from dubio.likelihoods import Likelihood
 from dubio.model.model import Model, restore_model
 from dubio.model.saving import Architecture, SavedModel
@@ -14,13 +14,14 @@ from dubio.tabular.estimators.base import SavedEstimator
 
 def load(
     path: PathLike, *, network: Architecture | None = None, likelihood: Likelihood | None = None
-) -> AnyEstimator | Model | Detector:
+) -> AnyEstimator | Model | BaseDetector[object]:
     """Open a file written by `save`, in this release or an earlier one. No code in it is run.
 
     Args:
         network: For a `Model`, its architecture: a network or a function that builds one. The
             weights go into a copy. An ensemble takes one member or the list of them; a GP takes
-            its kernel, or its kernel and mean network. For a detector, the trained network.
+            its kernel, or its kernel and mean network. For a detector, the trained network,
+            which is refused if its weights are not those that the detector was saved with.
         likelihood: For a `Model` with a likelihood of your own, an instance of it.
     """
     saved = storage.read(path)

@@ -33,6 +33,7 @@ def test_mahalanobis_with_dead_and_copied_features():
 @pytest.mark.parametrize(
     "build",
     [
+        dubio.Detector,
         dubio.Mahalanobis,
         lambda network: dubio.Mahalanobis(network, layers=["2", "5"], perturbation=0.002),
         lambda network: dubio.NearestNeighbours(network, normalise=False, max_rows=100),

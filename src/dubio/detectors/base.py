@@ -2,66 +2,74 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from numbers import Integral
+from typing import ClassVar, Generic, Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from dubio import storage
 from dubio._base import batches
 from dubio._base.arrays import TensorLike
-from dubio._base.checks import as_tensor, check_finite, check_level
-from dubio._base.linalg import in_float64, off_mps
+from dubio._base.batches import Inputs
+from dubio._base.checks import check_finite, check_level
 from dubio._base.output import PathLike
 from dubio.calibration.conformal import conformal_quantile
-from dubio.detectors.features import read_features
-from dubio.inference.probing import last_linear, names_in_order, run
+from dubio.detectors.fingerprint import check_fingerprint, fingerprint
 from dubio.storage import storable
 
-Data = batches.Inputs | Iterable[object]
-Layers = str | Sequence[str] | None
+Data = Inputs | Iterable[object]
+Fitted = TypeVar("Fitted")
 
-_BATCH = 256  # Rows in a pass: more are quicker, and take more memory.
+BATCH_ROWS = 256  # More in a pass are quicker, and take more memory.
 
 
-class Detector(ABC):
+class BaseDetector(ABC, Generic[Fitted]):
     """`network` may be None, and the inputs are then features, or logits, already.
 
-    Features are the outputs of the named `layers`, averaged over tokens, or as each channel's mean,
-    spread and mean sign over space. The default is the input of the last linear layer.
+    All that `fit` learns is one frozen value, which scoring only reads, so threads can share it.
     """
 
-    looks_early = False
+    saved_options: ClassVar[tuple[str, ...]] = ()  # The constructor's keywords.
 
-    def __init__(
-        self, network: nn.Module | None = None, *, layers: Layers = None, **options: Any
-    ) -> None:
+    def __init__(self, network: nn.Module | None = None) -> None:
+        if network is not None and not isinstance(network, nn.Module):
+            raise TypeError(
+                f"network must be an nn.Module, or None; got a {type(network).__name__}. "
+                "Features go to fit"
+            )
         self.network = network
-        names = [layers] if isinstance(layers, str) else layers
-        self.layers = list(names) if names else None
-        self.options = options
-        self.state: dict[str, Any] = {}
-
-    def fit(self, data: Data, y: TensorLike | None = None) -> Self:
-        """Learn what is usual from a loader of `(x, y)` or `x`, or from arrays, in one pass."""
-        return self
+        self._fitted: Fitted | None = None
+        self._threshold: float | None = None
 
     @abstractmethod
-    def _score(self, x: batches.Inputs) -> Tensor: ...
+    def _fit(self, data: Data, y: TensorLike | None) -> Fitted: ...
 
-    def score(self, x: batches.Inputs) -> Tensor:
-        """`[N]`. `x` may be a DataLoader."""
+    @abstractmethod
+    def _score(self, x: Inputs) -> Tensor: ...
+
+    def fit(self, data: Data, y: TensorLike | None = None) -> Self:
+        """Learn what is usual from a loader of `(x, y)` or `x`, or from arrays, in one pass.
+
+        Any threshold is dropped, because it belonged to the earlier scores.
+        """
+        # Tensors that are made in inference mode could never enter a gradient.
+        with torch.inference_mode(False), torch.no_grad():
+            self._fitted = self._fit(data, y)
+        self._threshold = None
+        return self
+
+    def score(self, x: Inputs) -> Tensor:
+        """`[N]`, higher for stranger inputs. `x` may be a DataLoader."""
         with torch.no_grad():
-            parts = batches.chunks(x, _BATCH, self.network)
+            parts = batches.chunks(x, BATCH_ROWS, self.network)
             scores = torch.cat([self._score(part) for part in parts])
         check_finite("the score (look for NaN in x)", scores)
         return scores
 
-    def calibrate(self, x: batches.Inputs, false_alarm_rate: float = 0.05) -> Self:
+    def calibrate(self, x: Inputs, false_alarm_rate: float = 0.05) -> Self:
         """Set `threshold` from usual inputs that `fit` never saw."""
         rate = check_level(false_alarm_rate, "false_alarm_rate")
         scores = self.score(x).double()
@@ -71,82 +79,60 @@ class Detector(ABC):
             raise ValueError(
                 f"a false-alarm rate of {rate} needs {needed} inputs; got {len(scores)}"
             )
-        self.state["threshold"] = threshold
+        self._threshold = threshold
         return self
 
     @property
     def threshold(self) -> float:
-        return self._learned("threshold", "calibrate")
+        if self._threshold is None:
+            raise RuntimeError(f"call calibrate on this {type(self).__name__} first")
+        return self._threshold
 
-    def flag(self, x: batches.Inputs) -> Tensor:
+    def flag(self, x: Inputs) -> Tensor:
         """Whether each input scores above the threshold."""
         return self.score(x) > self.threshold
 
     def save(self, path: PathLike) -> None:
-        """The network is not saved: pass the trained one to `dubio.load`."""
-        options = self.options | {"layers": self.layers}
+        """The network is not saved: pass the trained one to `dubio.load`, which checks it."""
         kind = storage.nearest_storable(type(self))
-        storage.write(path, SavedDetector(kind, options, self.state, self.network is not None))
+        saved = SavedDetector(
+            kind=kind,
+            options={name: getattr(self, name) for name in kind.saved_options},
+            fitted=self._fitted,
+            threshold=self._threshold,
+            needs_network=self.network is not None,
+            fingerprint=None if self.network is None else fingerprint(self.network),
+        )
+        storage.write(path, saved)
 
-    def _learned(self, name: str, step: str = "fit") -> Any:
-        if name not in self.state:
-            raise RuntimeError(f"call {step} on this {type(self).__name__} first")
-        return self.state[name]
-
-    def _logits(self, x: batches.Inputs) -> Tensor:
-        logits = in_float64(_tensor(x) if self.network is None else run(self.network, x))
-        logits = logits.reshape(len(logits), -1)
-        return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
-
-    def _features(self, x: batches.Inputs) -> list[Tensor]:
-        if self.network is None:
-            return [off_mps(_tensor(x)).flatten(1)]
-        if not self.layers and "inputs_of" not in self.state:
-            # The second convolution's input is what the first block made.
-            early = names_in_order(self.network, x, nn.Conv2d)[1:2] if self.looks_early else []
-            self.state["inputs_of"] = [*early, last_linear(self.network, x)]
-        names = self.layers or self.state["inputs_of"]
-        return read_features(self.network, names, x, outputs=bool(self.layers))
-
-    def _batches(self, data: Any, y: TensorLike | None) -> Iterator[tuple[list[Tensor], Tensor]]:
-        """Each batch's features, and its class positions."""
-        if hasattr(data, "shape") or y is not None:
-            classes = torch.zeros(batches.count(data)) if y is None else _positions(y)
-            data = zip(batches.chunks(data, _BATCH), classes.split(_BATCH), strict=True)
-        for batch in batches.nonempty(data):
-            x, given = batches.split(batch, self.network)
-            with torch.no_grad():
-                features = self._features(x)
-            one_class = features[0].new_zeros(len(features[0]), dtype=torch.long)
-            labels = one_class if given is None else as_tensor(given)
-            if labels.is_floating_point() and (labels != labels.round()).any():
-                labels = one_class  # A regression has no classes.
-            yield features, labels.reshape_as(one_class).to(one_class)
+    def _learned(self) -> Fitted:
+        if self._fitted is None:
+            raise RuntimeError(f"call fit on this {type(self).__name__} first")
+        return self._fitted
 
 
 @storable("saved_detector")
-@dataclass(frozen=True)
-class SavedDetector:
-    kind: type[Detector]
-    options: dict[str, Any]
-    state: dict[str, Any]
+@dataclass(frozen=True, eq=False)
+class SavedDetector(Generic[Fitted]):
+    kind: type[BaseDetector[Fitted]]
+    options: dict[str, object]
+    fitted: Fitted | None
+    threshold: float | None
     needs_network: bool
+    fingerprint: Tensor | None
 
-    def restore(self, network: nn.Module | None) -> Detector:
+    def restore(self, network: nn.Module | None) -> BaseDetector[Fitted]:
         if self.needs_network and network is None:
             raise ValueError("it scores a network's features: pass that network as network=")
+        if network is not None and self.fingerprint is not None:
+            check_fingerprint(network, self.fingerprint)
         detector = self.kind(network, **self.options)
-        detector.state = self.state
+        detector._fitted = self.fitted
+        detector._threshold = self.threshold
         return detector
 
 
-def _tensor(x: batches.Inputs) -> Tensor:
-    if isinstance(x, Mapping | tuple):
-        raise TypeError("without a network, x must be one tensor of features or logits")
-    return batches.first(x)
-
-
-def _positions(y: TensorLike) -> Tensor:
-    if isinstance(y, Tensor) or np.asarray(y).dtype.kind == "f":
-        return as_tensor(y)
-    return as_tensor(np.unique(np.asarray(y), return_inverse=True)[1])
+def check_count(name: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
+    return int(value)

@@ -1,13 +1,13 @@
 from torch import Tensor
 
 from dubio._base.batches import Inputs
-from dubio.detectors.base import Detector
+from dubio.detectors.logits import LogitDetector
 from dubio.storage import storable
 
 
 @storable("detector.energy")
-class Energy(Detector):
-    """Minus the log-sum-exp of the logits (Liu et al. 2020)."""
+class Energy(LogitDetector):
+    """-T log sum exp(logits / T), at `temperature` T (Liu et al. 2020). It needs no `fit`."""
 
     def _score(self, x: Inputs) -> Tensor:
-        return -self._logits(x).logsumexp(1)
+        return -self.temperature * self._tempered_logits(x).logsumexp(1)

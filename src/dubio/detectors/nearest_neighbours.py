@@ -1,3 +1,6 @@
+"""The distance from a network's features to those of nearby training rows."""
+
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -6,15 +9,53 @@ from torch.nn import functional
 
 from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
+from dubio._base.checks import check_finite
 from dubio._base.neighbours import nearest
-from dubio._base.randomness import new_generator
-from dubio.detectors.base import Data, Detector, Layers
+from dubio.detectors.base import BaseDetector, Data, check_count
+from dubio.detectors.features import Layers, Reader, layer_names
+from dubio.detectors.gaussians import check_width
+from dubio.detectors.training_rows import Reservoir, read_batches
 from dubio.storage import storable
 
 
+@storable("stored_rows")
+@dataclass(frozen=True, eq=False)
+class StoredRows:
+    """`points` are centred, so that float32 holds them well."""
+
+    centre: Tensor
+    points: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor) -> Self:
+        check_finite("the features", rows)
+        centre = rows.mean(0)
+        return cls(centre, (rows - centre).float())
+
+    def distance(self, queries: Tensor, k: int) -> Tensor:
+        """To the `k`-th nearest row, or to the furthest if there are fewer."""
+        check_width(queries, len(self.centre))
+        centred = queries - self.centre.to(queries)
+        points = self.points.to(queries.device)
+        return nearest(centred, points, min(k, len(points)))[0][:, -1].sqrt()
+
+
+@storable("fitted_neighbours")
+@dataclass(frozen=True, eq=False)
+class FittedNeighbours:
+    reader: Reader
+    rows: StoredRows
+
+
 @storable("detector.nearest_neighbours")
-class NearestNeighbours(Detector):
-    """The distance to the `k`-th nearest of `max_rows` training features (Sun et al. 2022)."""
+class NearestNeighbours(BaseDetector[FittedNeighbours]):
+    """The distance to the `k`-th nearest of `max_rows` training features (Sun et al. 2022).
+
+    The features are the last linear layer's input, or the outputs of the named `layers`. Under
+    `torchrun`, each process keeps its own rows.
+    """
+
+    saved_options = ("layers", "k", "normalise", "max_rows")
 
     def __init__(
         self,
@@ -25,38 +66,24 @@ class NearestNeighbours(Detector):
         normalise: bool = True,
         max_rows: int = 50_000,
     ) -> None:
-        super().__init__(network, layers=layers, k=k, normalise=normalise, max_rows=max_rows)
+        super().__init__(network)
+        self.layers = layer_names(network, layers)
+        self.k = check_count("k", k)
+        self.normalise = normalise
+        self.max_rows = check_count("max_rows", max_rows)
 
-    def _joined(self, features: list[Tensor]) -> Tensor:
-        parts = [part.double() for part in features]
-        unit = self.options["normalise"]
-        return torch.cat([functional.normalize(part) if unit else part for part in parts], 1)
-
-    def fit(self, data: Data, y: TensorLike | None = None) -> Self:
-        """Keeps the rows of highest random priority: a uniform sample, in one pass."""
-        generator = new_generator(0)
-        limit = self.options["max_rows"]
-        rows: list[Tensor] = []
-        priorities: list[Tensor] = []
-
-        def thin() -> None:
-            best = torch.cat(priorities).topk(min(limit, sum(map(len, rows))))
-            rows[:] = [torch.cat(rows)[best.indices]]
-            priorities[:] = [best.values]
-
-        for features, _ in self._batches(data, y):
-            rows.append(self._joined(features))
-            priorities.append(torch.rand(len(rows[-1]), generator=generator))
-            if sum(map(len, rows)) > 2 * limit:
-                thin()
-        thin()
-        centre = rows[0].mean(0)
-        self.state |= {"centre": centre, "points": (rows[0] - centre).float()}
-        return self
+    def _fit(self, data: Data, y: TensorLike | None) -> FittedNeighbours:
+        reservoir = Reservoir(self.max_rows)
+        for batch in read_batches(self.network, self.layers, data, y, early=False):
+            reservoir.add([self._joined(batch.features)])
+        (rows,) = reservoir.sample()
+        return FittedNeighbours(batch.reader, StoredRows.of(rows))
 
     def _score(self, x: Inputs) -> Tensor:
-        points = self._learned("points")
-        queries = self._joined(self._features(x))
-        queries = queries - self.state["centre"].to(queries)
-        k = min(self.options["k"], len(points))
-        return nearest(queries, points.to(queries.device), k)[0][:, -1].sqrt()
+        fitted = self._learned()
+        features, _ = fitted.reader.read(self.network, x)
+        return fitted.rows.distance(self._joined(features), self.k)
+
+    def _joined(self, features: list[Tensor]) -> Tensor:
+        parts = [functional.normalize(part) for part in features] if self.normalise else features
+        return torch.cat(parts, 1)
