@@ -299,6 +299,8 @@ MODELS = {
 
 # Each has its class, its options, and whether it reads a network.
 DETECTORS = {
+    "detector": (dubio.Detector, {}, True),
+    "detector-of-features": (dubio.Detector, {"max_rows": 40}, False),
     "mahalanobis": (dubio.Mahalanobis, {}, True),
     "mahalanobis-options": (
         dubio.Mahalanobis,

@@ -155,8 +155,10 @@ def _from_1(record: Record) -> Record:
             n_functions = fields["states"][0].fields["tensors"]["weights"].shape[1]
             size = len(fields["states"]) if link is None else max(n_functions, 2)
             fields["head"] = _head_1(link or "normal", size)
-        case "SavedEstimator" | "SavedDetector":
+        case "SavedEstimator":
             fields["kind"] = Record(_KINDS_1[fields["kind"]])
+        case "SavedDetector":
+            fields = _detector_1(**fields)
         case "SavedModel":
             fields |= _saved_model_1(fields["state"], fields["wrappers"], fields["likelihood"])
     return Record(_TAGS_1[record.tag], fields)
@@ -171,6 +173,48 @@ def _head_1(kind: str, size: int) -> Record:
         "state": _module_state_1({}),
     }
     return Record("head", fields | {"size": size, "n_outputs": size * outputs_each})
+
+
+def _detector_1(
+    kind: str, options: dict[str, Any], state: dict[str, Any], needs_network: bool
+) -> dict[str, object]:
+    """Format 1 kept all that was learned in one dict, and stored options that it never used."""
+    layers = options["layers"] if needs_network else None
+    names = layers or state.get("inputs_of", [])
+    reader = Record("feature_reader", {"names": names, "outputs": bool(layers)})
+    fitted = None
+    if "gaussians" in state:
+        distances = [_layer_distance_1(*layer) for layer in state["gaussians"]]
+        fitted = Record("fitted_mahalanobis", {"reader": reader, "distances": distances})
+    elif "points" in state:
+        rows = Record("stored_rows", {"centre": state["centre"], "points": state["points"]})
+        fitted = Record("fitted_neighbours", {"reader": reader, "rows": rows})
+    reads_logits = kind in ("Energy", "MaxSoftmax")
+    return {
+        "kind": Record(_KINDS_1[kind]),
+        "options": {"temperature": 1.0} if reads_logits else options | {"layers": layers},
+        "fitted": fitted,
+        "threshold": state.get("threshold"),
+        "needs_network": needs_network,
+        "fingerprint": None,
+    }
+
+
+def _layer_distance_1(classes: list[Tensor], background: list[Tensor] | None = None) -> Record:
+    def gaussians(tensors: list[Tensor]) -> Record:
+        return Record(
+            "gaussians", dict(zip(("centre", "whitening", "means"), tensors, strict=True))
+        )
+
+    fields = {
+        "classes": gaussians(classes),
+        "background": None if background is None else gaussians(background),
+        "lengths": None,
+        "plain_weight": float(background is None),
+        "relative_weight": float(background is not None),
+        "relative_floor": float("-inf"),
+    }
+    return Record("layer_distance", fields)
 
 
 def _saved_model_1(
