@@ -81,18 +81,13 @@ def test_integer_features_and_inference_mode(kind):
         torch.testing.assert_close(kind().fit(x.clone(), y.clone()).score(x), expected)
 
 
-_MIXES_DTYPES = pytest.mark.xfail(
-    raises=RuntimeError, reason="the table in _base/neighbours.py takes the default dtype"
-)
-
-
 @pytest.mark.parametrize(
     "kind",
     [
         dubio.Mahalanobis,
         *OF_LOGITS,
-        pytest.param(dubio.Detector, marks=_MIXES_DTYPES),
-        pytest.param(dubio.NearestNeighbours, marks=_MIXES_DTYPES),
+        dubio.Detector,
+        dubio.NearestNeighbours,
     ],
 )
 def test_a_float64_default(kind):

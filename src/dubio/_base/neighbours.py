@@ -22,7 +22,9 @@ def nearest(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
     depth = max(int(math.sqrt(len(points) / wanted) / 1.5), 1)
     width = math.ceil(len(points) / depth)
     # Squared norms ride along as one more column, and padding is far from every query.
-    table = torch.zeros(depth * width, points.shape[1] + 1, device=points.device)
+    table = torch.zeros(
+        depth * width, points.shape[1] + 1, dtype=torch.float32, device=points.device
+    )
     table[: len(points), :-1] = -2 * points
     table[: len(points), -1] = points.square().sum(1)
     table[len(points) :, -1] = 1e30
