@@ -87,9 +87,11 @@ class Literals(TorchFunctionMode):
 
 @contextmanager
 def second_device(mps=False):
-    generator = torch.Generator
+    generator, fork_rng = torch.Generator, torch.random.fork_rng
     with (
         mock.patch("torch.Generator", side_effect=lambda device="cpu": generator()),
+        # For "meta" torch forks nothing, where a real device would fork the CPU's generator too.
+        mock.patch("torch.random.fork_rng", side_effect=lambda *_, **__: fork_rng([])),
         mock.patch("torch.get_device_module"),
         mock.patch.object(Elsewhere, "is_mps", mps),
         Literals(),
