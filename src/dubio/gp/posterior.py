@@ -1,5 +1,7 @@
 """A GP conditioned on data, as a network. Exact, sparse and approximate inference all end here."""
 
+from types import SimpleNamespace
+
 import torch
 from torch import Tensor, nn
 
@@ -44,7 +46,8 @@ class Posterior(nn.Module):
         for name, values in {"precisions": precisions, "root": root}.items():
             kept = points.new_empty(0) if values is None else values.contiguous()
             self.register_buffer(name, kept)
-        self._factor = factor
+        # In an object of its own, so that the replica on which a prediction runs fills it too.
+        self._cache = SimpleNamespace(factor=factor)
 
     def forward(self, x: Tensor) -> Latent:
         x = self.as_rows(x)
@@ -97,10 +100,12 @@ class Posterior(nn.Module):
 
     def factor(self) -> Tensor:
         """Built on first use, so that a file holds n numbers for it and not n^2."""
-        if self._factor is None or self._factor.device != self.points.device:
+        factor: Tensor | None = self._cache.factor
+        if factor is None or factor.device != self.points.device:
             with torch.inference_mode(False):  # A later call may need gradients through it.
-                self._factor = site_factor(self.prior.covariance(self.points), self.precisions)
-        return self._factor
+                factor = site_factor(self.prior.covariance(self.points), self.precisions)
+            self._cache.factor = factor
+        return factor
 
 
 def site_factor(covariance: Tensor, precisions: Tensor) -> Tensor:
