@@ -214,6 +214,12 @@ def of_network(architecture, likelihood, x=ROWS, y=NUMBERS):
     return lambda: trained(dubio.Model(architecture(), likelihood), x, y), architecture, x, y
 
 
+def bagged():
+    model = dubio.ensemble(perceptron, Normal("predicted"), members=4)
+    dubio.fit(model, ROWS, NUMBERS)
+    return model
+
+
 def of_laplace(**options):
     loader = [(IMAGES, CLASSES)]
     return (
@@ -249,6 +255,7 @@ MODELS = {
         lambda: trained(dubio.ensemble(perceptron, Normal("predicted"), members=3)),
         *(perceptron, ROWS, NUMBERS),
     ),
+    "ensemble-bagged": (bagged, perceptron, ROWS, NUMBERS),
     "ensemble-in-turn": (
         lambda: trained(dubio.ensemble(line, Normal("learned"), members=3)),
         *(line, ROWS, NUMBERS),

@@ -1,5 +1,7 @@
 """A network on another device than its rows gives the answers that it gives on the CPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 from pretend_device import second_device
@@ -43,6 +45,13 @@ def moved_later(device):
     return interval(model)
 
 
+def bagged(device):
+    model = dubio.ensemble(lambda: perceptron(2), Normal("predicted"), members=5).to(device)
+    with mock.patch("dubio.training.loop._MAX_STEPS", 4):
+        dubio.fit(model, X, NUMBERS, optimizer=torch.optim.Adam, seed=0)
+    return model.predict(X).epistemic
+
+
 def laplace(n_out, likelihood, y, **options):
     return lambda device: (
         dubio.laplace(perceptron(n_out).to(device), likelihood, [(X, y)], **options)
@@ -72,6 +81,7 @@ USES = {
     "ensemble": lambda d: interval(
         trained(dubio.ensemble(lambda: perceptron(1), Normal(1.0)).to(d))
     ),
+    "bagging": bagged,
     "dropout": lambda d: label_set(dubio.mc_dropout(perceptron(3).to(d), Categorical())),
     "laplace": laplace(3, Categorical(), CLASSES),
     "laplace noise": laplace(1, Normal("learned"), NUMBERS),

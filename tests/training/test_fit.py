@@ -32,7 +32,7 @@ def test_attenuation_finds_the_noise_and_keeps_the_mean():
 
 
 def test_the_loss_is_the_true_nll_whatever_the_shape_of_y():
-    (x, y), model = fan(20), dubio.Model(perceptron(), Normal("predicted"))
+    (x, y), model = fan(20), dubio.Model(perceptron(), Normal("predicted"), prior_std=None)
     expected = -model.predict(x).log_prob(y).mean().item()
     assert (
         model.loss(x, y, 20).item()
@@ -132,4 +132,4 @@ def test_a_large_network_on_few_rows_is_stopped_early(through_loader):
             else [x[:100], y[:100]]
         ),
     )
-    assert dubio.metrics.coverage(y[100:], model.predict(x[100:]).credible_interval()) > 0.7
+    assert 0.85 < dubio.metrics.coverage(y[100:], model.predict(x[100:]).credible_interval()) < 0.96

@@ -7,11 +7,14 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
 
 from dubio._base.randomness import private_randomness
+
+Item = TypeVar("Item")
 
 _ALONE = ContextVar("dubio_single_process", default=False)
 _COMPARED = 256  # Values of each weight. Networks that trained apart differ in nearly all of them.
@@ -121,6 +124,14 @@ def same_everywhere(*values: Tensor) -> bool:
     first = own.clone()
     copy_from_first([first])
     return not summed((own != first).long()).item()
+
+
+def gathered(own: Item) -> list[Item]:
+    """Every process's value. Keep its tensors on the CPU."""
+    found = [own] * world_size()
+    if world_size() > 1:
+        distributed.all_gather_object(found, own)
+    return found
 
 
 def shared_seed(seed: int | None) -> int:

@@ -15,6 +15,8 @@ _PROBES = 14  # Each costs a pass over the rows, and narrows the search by the g
 # Wider limits repair worse models, but are searched more coarsely.
 _MAX_TEMPERATURE = 20
 _MAX_NOISE_FACTOR = 8
+_MAX_ERROR = 5  # In standard deviations. Larger errors would decide a slope alone.
+_MAX_SHARED_ERROR = 0.75  # It is a noisy estimate, so it may not claim nearly all of the noise.
 
 
 def fit_temperature(predictive: ClassPredictive, positions: Tensor, weights: Tensor) -> float:
@@ -59,6 +61,40 @@ def with_noise(predictive: RegressionPredictive, noise: Tensor) -> RegressionPre
         share = share / growth
     mixture = predictive.mixture.adjusted(noise=noise)
     return replace(predictive, mixture=mixture, epistemic_share=share)
+
+
+def noise_share(predictive: RegressionPredictive, y: Tensor, trained: Tensor) -> Tensor:
+    """How much of the held-out error variance is noise, for each target.
+
+    Members that absorb a share h of a row's noise err by (1 - h) times as much on it as members
+    that hold it out, whose variance is 1 / (1 - h) of the noise's. The slope of the one error on
+    the other is therefore the answer, and what members get wrong independently drops out of it.
+
+    `trained` (`[members, N]`) says which members trained on each row.
+    """
+    means, variances = (part.cpu() for part in predictive.mixture.moments())
+    errors = (means - y.cpu()) / variances.mean(0).sqrt()
+    errors = errors.clamp(-_MAX_ERROR, _MAX_ERROR).unflatten(0, (-1, len(trained))).mean(0)
+    trained = trained.to(errors)
+    inside, outside = (
+        torch.einsum("mn,mn...->n...", own / own.sum(0), errors) for own in (trained, 1 - trained)
+    )
+    return ((inside * outside).sum(0) / outside.square().sum(0)).nan_to_num(1)
+
+
+def shared_error(predictive: RegressionPredictive, true_noise_share: Tensor) -> Tensor:
+    """The share of the claimed noise that is an error common to all opinions, for each target."""
+    predictive = predictive.as_tensors()
+    claimed = (predictive.aleatoric / predictive.total).mean(0)
+    return (1 - true_noise_share.to(claimed.device) / claimed).clamp(0, _MAX_SHARED_ERROR)
+
+
+def with_shared_error(predictive: RegressionPredictive, share: Tensor) -> RegressionPredictive:
+    """The same distribution, with this share of its noise counted as epistemic."""
+    share, known = share.expand(predictive.shape), predictive.epistemic_share
+    return replace(
+        predictive, epistemic_share=share if known is None else share + (1 - share) * known
+    )
 
 
 def _thinned(n_rows: int) -> slice:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dubio._base.checks import match_targets
+from dubio.nn.roles import OutputUnits
 from dubio.predictive import Predictive, RegressionPredictive
 from dubio.predictive.base import widened, without_lone_axis
 from dubio.predictive.latent import Latent, even_noise
@@ -39,6 +40,7 @@ class Likelihood(nn.Module, ABC):
     """Subclass `RegressionLikelihood` for a new distribution of numbers."""
 
     min_std = MIN_STD
+    has_fixed_noise = False  # Whether the user has stated it, so that no repair may change it.
     # How many draws stand in for a Gaussian belief. Each costs a pass over all of a row's outputs,
     # so rows with more than `max_narrow_outputs` get fewer.
     latent_draws = 256
@@ -92,6 +94,9 @@ class Likelihood(nn.Module, ABC):
     def mean_targets(self, y: Tensor) -> Tensor | None:
         """`y` as `[N, D]`, if the first D outputs are the targets' means."""
 
+    def adopt_units(self, y: Tensor, n_outputs: int) -> OutputUnits | None:
+        """Start from the targets' units, and say what they make of outputs of about unit size."""
+
     def start_noise(self, std: Tensor) -> Tensor | None:
         """Start from this noise in each target. Returns the outputs for it, if it is predicted."""
 
@@ -135,6 +140,16 @@ class RegressionLikelihood(Likelihood):
     def predictive(self, output: Tensor) -> RegressionPredictive:
         mixture = self.mixture(widened(output))
         return RegressionPredictive(mixture, self.target_map(), dtype=output.dtype)
+
+    def _standard_units(self, y: Tensor, n_targets: int) -> tuple[Tensor, Tensor]:
+        """Each target's mean and spread. The floor under the scales follows the least spread."""
+        by_target = y.ndim <= 2 and y[0].numel() == n_targets
+        columns = widened(y).reshape(-1, n_targets if by_target else 1)
+        mean = columns.mean(0).expand(n_targets)
+        std = columns.std(0, correction=0).expand(n_targets)
+        std = std.where(std > 0, mean.abs().where(mean != 0, 1))
+        self.min_std = MIN_STD * float(std.min())
+        return mean, std
 
     def _split(self, output: Tensor, per_target: int) -> Tensor:
         """`[S, N, per_target * D]` as `[S, per_target, N, D]`, without the last axis if D = 1."""

@@ -5,9 +5,11 @@ from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dubio._base.checks import check_choice
 from dubio.likelihoods.base import Information, RegressionLikelihood, per_row, positive, raw_scale
+from dubio.nn.roles import OutputUnits
 from dubio.predictive import RegressionPredictive, families
 from dubio.predictive.base import widened
 from dubio.predictive.latent import Latent
@@ -31,15 +33,14 @@ class MeanAndScale(RegressionLikelihood):
     # About the location and about the log of the scale, at a scale of one.
     _standard_information = (1.0, 2.0)
 
-    def __init__(
-        self, scale: Scale, *, beta: float = 0.5, n_targets: int = 1, **options: object
-    ) -> None:
-        super().__init__(scale=scale, beta=beta, n_targets=n_targets, **options)
+    def __init__(self, scale: Scale, *, beta: float = 0.5, n_targets: int = 1) -> None:
+        super().__init__(scale=scale, beta=beta, n_targets=n_targets)
         if isinstance(scale, str):
             check_choice("scale, unless it is a number,", scale, ("predicted", "learned"))
         elif not 0 < scale < math.inf:
             raise ValueError(f"a fixed scale must be positive and finite; got {scale!r}")
         self.scale = scale
+        self.has_fixed_noise = not isinstance(scale, str)
         self.beta = beta if scale == "predicted" else 0.0
         if scale == "learned":
             self.log_std = nn.Parameter(torch.zeros(n_targets))
@@ -54,6 +55,15 @@ class MeanAndScale(RegressionLikelihood):
 
     def mean_targets(self, y: Tensor) -> Tensor | None:
         return y.reshape(len(y), -1) if self.location_is_mean else None
+
+    def adopt_units(self, y: Tensor, n_outputs: int) -> OutputUnits:
+        predicted = self.scale == "predicted"
+        n_targets = n_outputs // 2 if predicted else n_outputs
+        mean, std = self._standard_units(y if self.location_is_mean else y.log(), n_targets)
+        if self.scale == "learned":
+            self.start_noise(std[: len(self.log_std)])
+        level = functional.pad(mean, (0, n_outputs - n_targets))
+        return OutputUnits(level, std.repeat(2)[:n_outputs], torch.arange(n_outputs) >= n_targets)
 
     def start_noise(self, std: Tensor) -> Tensor | None:
         if self.scale == "learned":
@@ -107,7 +117,8 @@ class StudentT(MeanAndScale):
     ) -> None:
         if not 2 < df < math.inf:
             raise ValueError(f"df must exceed 2, or the variance is infinite; got {df!r}")
-        super().__init__(scale, beta=beta, n_targets=n_targets, df=df)
+        super().__init__(scale, beta=beta, n_targets=n_targets)
+        self.options["df"] = df
         self.df = df
         self._standard_information = (df * (df + 1) / ((df + 3) * (df - 2)), 2 * df / (df + 3))
 
@@ -132,7 +143,11 @@ class LogNormal(MeanAndScale):
     location_is_mean = False
 
     def __init__(self, scale: Scale, *, beta: float = 0.0, n_targets: int = 1) -> None:
-        # `beta` is ignored: weighting by the target's variance would leave only the largest rows.
+        if beta:
+            raise ValueError(
+                "LogNormal takes no beta: weighting by the target's variance would leave only the "
+                f"largest rows; got {beta!r}"
+            )
         super().__init__(scale, beta=0.0, n_targets=n_targets)
 
     def mixture(self, output: Tensor) -> Mixture:
@@ -167,8 +182,24 @@ class NormalMixture(RegressionLikelihood):
         floor = self.min_component_share * (log_weights.exp() * std).sum(1, keepdim=True)
         return Mixture(families.Normal(mean, std + floor), log_weights)
 
+    def adopt_units(self, y: Tensor, n_outputs: int) -> OutputUnits:
+        units = self._standard_units(y, n_outputs // (3 * self.components))
+        mean, std = (part.repeat(self.components) for part in units)
+        level = functional.pad(mean, (len(mean), len(mean)))
+        gain = torch.cat([torch.ones_like(std), std, std])
+        return OutputUnits(level, gain, torch.arange(n_outputs) >= 2 * len(std))
+
 
 class _Counts(RegressionLikelihood):
+    outputs_each: ClassVar[int] = 1
+
+    def adopt_units(self, y: Tensor, n_outputs: int) -> OutputUnits:
+        """Counts have no units, but their log mean starts at the data's."""
+        n_targets = n_outputs // self.outputs_each
+        rates = (widened(y).reshape(-1, n_targets).sum(0) + 0.5) / (y.numel() / n_targets)
+        level = functional.pad(rates.log(), (0, n_outputs - n_targets))
+        return OutputUnits(level, torch.ones_like(level), torch.zeros_like(level).bool())
+
     def target_map(self) -> TargetMap:
         return TargetMap.build(lower=0, whole=True)
 
@@ -195,6 +226,8 @@ class NegativeBinomial(_Counts):
 
     The network gives D log means, then D raw dispersions.
     """
+
+    outputs_each = 2
 
     def mixture(self, output: Tensor) -> Mixture:
         log_mean, raw = self._split(output, 2).unbind(1)

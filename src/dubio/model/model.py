@@ -17,6 +17,7 @@ from dubio._base.output import PathLike
 from dubio._base.randomness import private_randomness
 from dubio.calibration import rescaling
 from dubio.calibration.conformal import Conformal, Side
+from dubio.calibration.noise_repair import NoiseRepair
 from dubio.likelihoods import Categorical, Likelihood
 from dubio.likelihoods.base import output_axis
 from dubio.likelihoods.foreign import FromLayer
@@ -24,9 +25,11 @@ from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import logits, saving
 from dubio.model.layers import distribution_layers, own_layers, terminals
 from dubio.model.opinions import Opinions, Output, gather, mean_of
+from dubio.model.point_prior import PointPrior, PriorStd
+from dubio.model.starting import start_from_data
 from dubio.nn import context, roles
-from dubio.nn.modes import hooked, in_mode
-from dubio.predictive import ClassPredictive, Predictive
+from dubio.nn.modes import in_mode
+from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.latent import Latent
 
 
@@ -36,10 +39,17 @@ class Model(nn.Module):
     Args:
         likelihood: May be left out if the network ends in a `DistributionLambda`.
         draws: How many opinions a network with random layers gives at prediction.
+        prior_std: Of a zero-mean Normal prior on ordinary linear and convolution weights, or None
+            for no prior. "auto" is a weak prior with heavy tails, which allows any units.
     """
 
     def __init__(
-        self, network: nn.Module, likelihood: Likelihood | None = None, *, draws: int = 100
+        self,
+        network: nn.Module,
+        likelihood: Likelihood | None = None,
+        *,
+        draws: int = 100,
+        prior_std: PriorStd = "auto",
     ) -> None:
         super().__init__()
         if isinstance(network, Model):
@@ -60,6 +70,7 @@ class Model(nn.Module):
         self.draws = draws
         self.conformal: Conformal | None = None
         self.temperature = 1.0
+        self.noise_repair: NoiseRepair | None = None
         self.needs_fitted_scale = False
         self._terminal = terminals(network) if isinstance(likelihood, FromLayer) else []
         self._stacked = [m for m in layers if isinstance(m, roles.Stacked)]
@@ -67,17 +78,16 @@ class Model(nn.Module):
         random = [m for m in layers if isinstance(m, roles.RandomLayer)]
         self._random = [m for m in random if m not in self._terminal]
         self._penalised = [m for m in layers if roles.is_penalised(m)]
-        self._unstarted = [m for m in layers if isinstance(m, roles.StartsFromData)]
+        starting = (roles.StartsFromData, roles.AdaptsToPlace)
+        self.weight_prior = PointPrior(layers, prior_std)
+        self.needs_start = self.weight_prior.needs_scale or any(
+            isinstance(layer, starting) for layer in layers
+        )
 
     @property
     def resists_overfitting(self) -> bool:
         """Whether its KL penalty does the work of early stopping."""
-        weights = (m for m in self.modules() if isinstance(m, roles.WeightDistribution))
-        return bool(self._penalised) and not any(m.limits_noise() for m in weights)
-
-    @property
-    def needs_start(self) -> bool:
-        return bool(self._unstarted)
+        return bool(self._penalised)
 
     @property
     def is_plain(self) -> bool:
@@ -103,14 +113,15 @@ class Model(nn.Module):
         return output[..., None] if output.ndim == 2 else output
 
     def loss(self, x: Inputs, y: Tensor, n_train: int, weight: Tensor | None = None) -> Tensor:
-        """The batch's mean negative log-likelihood, summed over members, plus KL / `n_train`.
+        """The batch's mean negative log-likelihood, summed over members, plus penalty / `n_train`.
 
+        The penalty is the KL divergence of uncertain weights, and the negative log prior of others.
         `n_train` counts the rows of the whole training set. `weight` is `[N]`, or `[N, S]` to give
         each member its own rows.
         """
         if n_train < 1:
             raise ValueError(f"n_train is the number of training rows; got {n_train!r}")
-        if self._unstarted:
+        if self.needs_start:
             self.start(x, y)
         state = context.Pass(y=y, total_rows=context.current().total_rows)
         output = self(x, state)
@@ -125,22 +136,18 @@ class Model(nn.Module):
         loss = losses.mean(1).sum()
         for layer in self._penalised:
             loss = loss.add(layer.kl(), alpha=1 / n_train)
+        for penalty in self.weight_prior.penalties():
+            loss = loss.add(penalty, alpha=1 / n_train)
         return sum(state.penalties, loss)
 
     def start(self, x: Inputs, y: Tensor) -> None:
         """Show their first rows to layers that start from data. `fit` and `loss` do so too."""
-        layers = self._unstarted
-        self._unstarted = []
-
-        def begin(layer: roles.StartsFromData, inputs: tuple[Tensor]) -> None:
-            noise = layer.start(inputs[0], self.likelihood.mean_targets(y))
-            if noise is not None:
-                raw = self.likelihood.start_noise(noise)
-                if raw is not None:
-                    layer.start_scales(raw, noise)
-
-        with torch.no_grad(), in_mode(self, training=False), hooked(layers, begin, before=True):
-            self(x)
+        self.needs_start = False
+        self.weight_prior.adopt_scale(self.likelihood.mean_targets(y))
+        state = context.Pass()
+        state.terminal = self._terminal
+        with in_mode(self, training=False), context.during(state):
+            start_from_data(self.network, self.likelihood, x, y)
 
     def opinions(self, draws: int | None = None, seed: int = 0) -> Opinions:
         """A function from a batch to every opinion's output, with the same draws for each batch."""
@@ -180,6 +187,8 @@ class Model(nn.Module):
         self._check_scale()
         raw = output.mean + output.std if isinstance(output, Latent) else output
         check_finite("the network's output (look for NaN in x)", raw.transpose(0, 1))
+        if isinstance(output, Latent) and isinstance(self.likelihood, Categorical):
+            return self.likelihood.latent_predictive(output, self.temperature)
         if isinstance(output, Latent):
             predictive = self.likelihood.latent_predictive(output)
         else:
@@ -188,6 +197,8 @@ class Model(nn.Module):
             predictive = replace(predictive, logits=off_mps(predictive.logits))
         if isinstance(predictive, ClassPredictive) and self.temperature != 1:
             return replace(predictive, logits=predictive.logits / self.temperature)
+        if isinstance(predictive, RegressionPredictive) and self.noise_repair is not None:
+            return self.noise_repair(predictive)
         return predictive
 
     def _check_scale(self) -> None:
@@ -234,12 +245,22 @@ class Model(nn.Module):
                 raise ValueError("temperature scaling is for classes")
             with private_randomness(0):
                 first, rest = torch.randperm(len(y)).tensor_split(2)
-            positions = predictive.positions(y)[first]
-            weights = torch.ones(len(first))
-            self.temperature *= rescaling.fit_temperature(predictive[first], positions, weights)
+            self._fit_temperature(output, predictive, first, y)
             predictive, y = self.predictive(output)[rest], y[rest]
         self.conformal = Conformal.fit(predictive, y)
         return self
+
+    def _fit_temperature(
+        self, output: Output, predictive: ClassPredictive, rows: Tensor, y: Tensor
+    ) -> None:
+        positions = predictive.positions(y)[rows]
+        predictive = predictive[rows]
+        likelihood = self.likelihood
+        if isinstance(likelihood, Categorical) and likelihood.absorbed_variance is not None:
+            assert isinstance(output, Latent)
+            predictive = likelihood.moderate(output[rows], positions)
+            self.temperature = 1.0
+        self.temperature *= rescaling.fit_temperature(predictive, positions, torch.ones(len(rows)))
 
     def predict_interval(self, x: Inputs, level: float = 0.9, *, side: Side = "both") -> Tensor:
         """`[N, 2]` or `[N, D, 2]`. Covers a new row's outcome with probability `level` or more."""
@@ -274,7 +295,10 @@ class Model(nn.Module):
         """Write weights, likelihood and calibration. `dubio.load` needs the architecture again."""
         state = storage.ModuleState.of(self)
         structure = saving.describe(self.network, self.likelihood)
-        saved = saving.SavedModel(state, *structure, self.draws, self.temperature, self.conformal)
+        calibration = (self.temperature, self.noise_repair, self.conformal)
+        saved = saving.SavedModel(
+            state, *structure, self.draws, self.weight_prior.std, *calibration
+        )
         storage.write(path, saved)
 
 
@@ -282,11 +306,14 @@ def restore_model(
     saved: saving.SavedModel, network: saving.Architecture | None, likelihood: Likelihood | None
 ) -> Model:
     likelihood = saved.build_likelihood(likelihood)
-    model = Model(saved.build_network(network), likelihood, draws=saved.draws)
+    model = Model(
+        saved.build_network(network), likelihood, draws=saved.draws, prior_std=saved.prior_std
+    )
     try:
         saved.state.load_into(model)
     except RuntimeError as error:
         raise ValueError(f"the network does not match the saved weights: {error}") from None
     model.conformal = saved.conformal
     model.temperature = saved.temperature
+    model.noise_repair = saved.noise_repair
     return model

@@ -9,8 +9,10 @@ from torch import nn
 
 from dubio._base.randomness import private_randomness
 from dubio.calibration.conformal import Conformal
+from dubio.calibration.noise_repair import NoiseRepair
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.foreign import FromLayer
+from dubio.model.point_prior import PriorStd
 from dubio.nn.roles import Options, Wrapper
 from dubio.storage import ModuleState, is_storable, storable
 
@@ -33,7 +35,9 @@ class SavedModel:
     likelihood: type[Likelihood] | str | None
     options: Options
     draws: int
+    prior_std: PriorStd
     temperature: float
+    noise_repair: NoiseRepair | None
     conformal: Conformal | None
 
     def build_likelihood(self, given: Likelihood | None) -> Likelihood | None:

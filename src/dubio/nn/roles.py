@@ -1,8 +1,8 @@
 """The roles that a layer can play. They are all that `Model` and `fit` know about layers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Protocol, TypeGuard
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -45,10 +45,6 @@ def is_penalised(layer: nn.Module) -> TypeGuard[Penalised]:
 class WeightDistribution(nn.Module):
     """A prior or posterior over weights. The layers inside it play no role in the network."""
 
-    def limits_noise(self) -> bool:
-        """Whether it is held so narrow that the KL penalty cannot prevent overfitting."""
-        return False
-
 
 class StartsFromData(nn.Module, ABC):
     """Is shown some rows before it trains."""
@@ -60,6 +56,25 @@ class StartsFromData(nn.Module, ABC):
     @abstractmethod
     def start_scales(self, raw: Tensor, noise: Tensor) -> None:
         """Start the outputs that follow the means at `raw`, which stands for this noise."""
+
+
+class OutputUnits(NamedTuple):
+    """An output z becomes level + gain * z. If it `is_scale`, its scale is times `gain`."""
+
+    level: Tensor
+    gain: Tensor
+    is_scale: Tensor
+
+
+class AdaptsToPlace(nn.Module, ABC):
+    """Is told before it trains whether it reads the raw inputs, and whether it gives the output."""
+
+    @abstractmethod
+    def take_place(self, raw_inputs: Tensor | None, is_output: bool) -> None: ...
+
+    @abstractmethod
+    def take_units(self, find: Callable[[], OutputUnits | None]) -> None:
+        """For a layer that gives the output. It calls `find` only if it can use the units."""
 
 
 class Wrapper(nn.Module):

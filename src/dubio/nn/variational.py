@@ -1,6 +1,8 @@
 """Layers with uncertain weights (Blundell et al. 2015). `fit` weighs their KL divergence."""
 
 import copy
+import math
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,28 +13,74 @@ from torch.nn import functional
 
 from dubio._base.randomness import private_randomness
 from dubio.nn import context
-from dubio.nn.roles import RandomLayer
-from dubio.nn.weights import Factory, Gaussian, WeightPrior, is_wide, posterior_from
+from dubio.nn.roles import AdaptsToPlace, OutputUnits, RandomLayer
+from dubio.nn.units import Units
+from dubio.nn.weights import USUAL_WIDTH, Factory, Gaussian, WeightPrior, posterior_from
 
 PriorChoice = str | float | Factory
 
-_NARROW_START = 0.1  # Small layers start near zero: a large slope on raw inputs is slow to unlearn.
+_NARROW_START = 0.1  # Small layers start near zero, since a large random slope is slow to unlearn.
+# Left free, a hidden layer's independent noise grows until it drowns the signal (Coker et al.
+# 2022). This is the most that it may add to a unit, if the layer is not narrow: more widens the
+# posterior, and blurs the fit. A limit narrows the family of posteriors, so the loss stays a bound.
+_MAX_NOISE = 0.2
+_TWIN_NOISE = 0.01  # So little that a copy of a trained network starts with its answers.
+_MAX_NARROW_WEIGHTS = 64  # Until a model tells a layer its place, a larger one is taken as hidden.
 # These read their children's weights directly, and so would bypass a variational layer.
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _GEOMETRY = ("stride", "dilation", "groups")
 _CONV_OPTIONS = ("in_channels", "out_channels", "kernel_size", "padding", "padding_mode")
 
 
-class _Variational(RandomLayer):
-    def __init__(self, start: Tensor, prior: PriorChoice, posterior: str | Factory) -> None:
+class _Variational(RandomLayer, AdaptsToPlace):
+    def __init__(
+        self,
+        start: Tensor,
+        prior: PriorChoice,
+        posterior: str | Factory,
+        has_bias: bool,
+        units: Units | None,
+    ) -> None:
         super().__init__()
+        self.has_bias = has_bias
         self.default_prior = prior == "auto"
         self.posterior = posterior_from(posterior, start, limited=self.default_prior)
-        limited = self.default_prior and is_wide(start.shape, Gaussian.max_narrow_weights)
-        self.prior = WeightPrior(1.0 if limited else prior, start.numel())
+        self.prior = WeightPrior(prior, start, has_bias)
+        self.units = units if self.default_prior else None
+        self.take_place(None, is_output=start.shape[-2:].numel() <= _MAX_NARROW_WEIGHTS)
+
+    def take_place(self, raw_inputs: Tensor | None, is_output: bool) -> None:
+        *_, rows, n_out = self.posterior.shape
+        # One of several heads cannot be told from a hidden layer, except by its few outputs.
+        self.prior.is_hidden = not is_output and n_out > 2
+        if self.units is not None and self.units.is_settled:
+            return
+        if isinstance(self.posterior, Gaussian) and self.default_prior:
+            noise = _MAX_NOISE * max(USUAL_WIDTH / n_out, 1) ** 0.5
+            limit = noise / rows**0.5 if self.prior.is_hidden else torch.inf
+            self.posterior.max_std.fill_(limit)
+        if self.units is not None and raw_inputs is not None:
+            self.units.fit_inputs(raw_inputs, centred=self.has_bias)
+
+    def take_units(self, find: Callable[[], OutputUnits | None]) -> None:
+        if self.units is not None and not self.units.is_settled and (found := find()):
+            level = found.level if self.has_bias else torch.zeros_like(found.level)
+            self.units.fit_outputs(found._replace(level=level))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.units is None:
+            return self._apply_weights(x)
+        return self.units.restored(self._apply_weights(self.units.standardised(x)))
+
+    @abstractmethod
+    def _apply_weights(self, x: Tensor) -> Tensor: ...
 
     def rebuild_for(self, saved: dict[str, Tensor]) -> None:
-        """A file, and not today's default, says which kind of Gaussian the posterior is."""
+        """A file, and not today's default, says which parts the layer has."""
+        if "units.gain" not in saved:
+            self.units = None
+        if "prior.centre" not in saved:
+            self.prior.centre = None
         if isinstance(self.posterior, Gaussian):
             start = self.posterior.mean.detach()
             kinds = {"posterior.lower": "full", "posterior.directions": "low_rank"}
@@ -62,10 +110,10 @@ class DenseVariational(_Variational):
     """A linear layer whose weights and biases have a posterior distribution.
 
     Args:
-        prior: "learned" fits one variance for the layer (empirical Bayes), and a number is a fixed
-            standard deviation. A factory takes the count of weights, biases last, and returns
-            layers that end in a `DistributionLambda`. "auto" is "learned", but a wide layer gets
-            1.0 and a limit on its posterior's noise, so that deep stacks do not underfit.
+        prior: "auto" suits the layer's place in the network, and any units of inputs and targets.
+            A number is a fixed standard deviation, and "learned" fits one (empirical Bayes). A
+            factory takes the count of weights, biases last, and returns layers that end in a
+            `DistributionLambda`. Under all but "auto", the weights are in the data's own units.
         posterior: "mean_field", "low_rank", "full" or a factory. "auto" is "full" up to 64 weights.
         members: Stack this many mean-field layers, for input `[members, N, n_in]`.
     """
@@ -83,13 +131,16 @@ class DenseVariational(_Variational):
         matrix = (n_in + int(bias), n_out)
         start = torch.empty(matrix if members is None else (members, *matrix))
         bound = n_in**-0.5 * (_NARROW_START if n_out <= 2 else 1)
-        super().__init__(start.uniform_(-bound, bound), prior, posterior)
+        units = Units(n_in, n_out) if members is None else None
+        super().__init__(start.uniform_(-bound, bound), prior, posterior, bias, units)
         self.n_in, self.n_out = n_in, n_out
-        self.has_bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.n_in:
             raise ValueError(f"the layer takes rows of {self.n_in} inputs; got {list(x.shape)}")
+        return super().forward(x)
+
+    def _apply_weights(self, x: Tensor) -> Tensor:
         if self.training:
             return self.posterior.times(functional.pad(x, (0, int(self.has_bias)), value=1))
         weights = self._weights()
@@ -114,9 +165,9 @@ class Conv2dVariational(_Variational):
         **options: Any,
     ) -> None:
         plain = nn.Conv2d(in_channels, out_channels, kernel_size, **options)
-        super().__init__(_as_matrix(plain), prior, posterior)
+        units = Units(in_channels, out_channels, n_spatial=2)
+        super().__init__(_as_matrix(plain), prior, posterior, plain.bias is not None, units)
         self.kernel_shape = plain.weight.shape
-        self.has_bias = plain.bias is not None
         self._pad = None
         if plain.padding_mode != "zeros":
             self._pad = partial(functional.pad, pad=_margins(plain), mode=plain.padding_mode)
@@ -124,7 +175,7 @@ class Conv2dVariational(_Variational):
         geometry = {name: getattr(plain, name) for name in _GEOMETRY}
         self._convolve = partial(functional.conv2d, padding=padding, **geometry)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _apply_weights(self, x: Tensor) -> Tensor:
         if not (self.training and type(self.posterior) is Gaussian):
             return self._noted(self._with(x, self._weights()))
         mean = self._with(x, self.posterior.mean)
@@ -178,8 +229,12 @@ def _twin(layer: nn.Linear | nn.Conv2d, prior: PriorChoice, posterior: str) -> _
     with private_randomness(None):
         twin = build(prior=prior, posterior=posterior, bias=layer.bias is not None)
     assert isinstance(twin.posterior, Gaussian)
+    twin.units = None  # The weights are in the data's own units already.
     twin.to(layer.weight).train(layer.training)
     twin.posterior.mean.data.copy_(_as_matrix(layer))
+    twin.posterior.log_std.data.fill_(math.log(_TWIN_NOISE / twin.posterior.shape[0] ** 0.5))
+    if twin.prior.centre is not None:
+        twin.prior.centre.copy_(_as_matrix(layer))
     return twin
 
 

@@ -18,8 +18,12 @@ Factory = Callable[[int], nn.Module]
 _MAX_FULL = 64  # Weights. A full covariance is the most faithful, but its size is their square.
 _RANK = 4  # More directions hold more correlations, and each costs one more product.
 _MAX_OWN_DRAWS = 1 << 18  # Rows times weights. A draw for each row lowers the gradient's variance.
-_HYPERPRIOR_WEIGHTS = 2  # More pull a learned prior's variance toward one.
-_SMALL_STD, _LARGE_STD = 0.05, 0.01  # Starting noise: more widens sooner, less fits the mean first.
+_IMAGINED_WEIGHTS = 2  # More hold a learned prior's variance nearer to its typical size.
+_HIDDEN_GAIN = 1.5  # A larger prior allows sharper functions, and fits more of the noise.
+USUAL_WIDTH = 50  # The defaults are stated for a layer of this many units, and scaled for others.
+_BIAS_STD = 3.0  # In standard units or logits, it is wide enough for any usual offset.
+# Starting noise: more widens sooner, and less fits the mean first. Large layers learn more slowly.
+_SMALL_STD, _LARGE_STD = 0.05, 0.15
 
 
 class WeightPosterior(WeightDistribution, ABC):
@@ -47,23 +51,20 @@ class WeightPosterior(WeightDistribution, ABC):
 
 
 class Gaussian(WeightPosterior):
-    """A mean, and a covariance whose own scales start small, so that training fits first."""
+    """A mean, and a covariance whose own scales start small, so that training fits first.
 
-    # Left free, a wide layer's independent noise grows until it drowns the signal (Coker et al.
-    # 2022). A limit narrows the family of posteriors, so the loss is still a true bound.
-    max_relative_std = 0.1
-    max_narrow_weights = 64
-    saved_settings = ("max_relative_std", "max_narrow_weights")
+    If it is `limited`, those scales stay under `max_std`.
+    """
 
-    def __init__(self, start: Tensor, std: float, limited: bool = False) -> None:
+    max_std: Tensor
+
+    def __init__(self, start: Tensor, std: float, limited: bool) -> None:
         super().__init__(start)
         self.limited = limited
         self.mean = nn.Parameter(start.clone())
         # Flat, so that optimizers do not take it for a weight matrix.
         self.log_std = nn.Parameter(torch.full_like(start, math.log(std)).flatten(-2))
-
-    def limits_noise(self) -> bool:
-        return self.limited and is_wide(self.shape, self.max_narrow_weights)
+        self.register_buffer("max_std", torch.full_like(self.log_std[..., :1], math.inf))
 
     @property
     def stds(self) -> Tensor:
@@ -71,10 +72,9 @@ class Gaussian(WeightPosterior):
 
     @property
     def log_stds(self) -> Tensor:
-        if not self.limits_noise():
+        if not self.limited:
             return self.log_std
-        log_limit = math.log(self.max_relative_std / self.shape[-2] ** 0.5)
-        return nn.functional.logsigmoid(self.log_std - log_limit) + log_limit
+        return self.log_std - nn.functional.softplus(self.log_std - self.max_std.log())
 
     @property
     def variances(self) -> Tensor:
@@ -115,8 +115,8 @@ class LowRank(Gaussian):
 
     sized_by_data = True  # A file says what the rank is.
 
-    def __init__(self, start: Tensor, std: float) -> None:
-        super().__init__(start, std)
+    def __init__(self, start: Tensor, std: float, limited: bool) -> None:
+        super().__init__(start, std, limited)
         size = start.numel()
         self.directions = nn.Parameter(torch.randn(_RANK, size).to(start) / size**0.5)
 
@@ -135,7 +135,7 @@ class LowRank(Gaussian):
     def half_log_determinant(self) -> Tensor:
         inner = self.directions @ self.directions.T
         inner = inner + torch.eye(len(inner)).to(inner)
-        return self.log_std.sum() + torch.linalg.cholesky_ex(inner)[0].diagonal().log().sum()
+        return self.log_stds.sum() + torch.linalg.cholesky_ex(inner)[0].diagonal().log().sum()
 
     def spread(self, noise: Tensor) -> Tensor:
         shared, own = noise.split(list(self.directions.shape), 1)
@@ -153,13 +153,13 @@ class LowRank(Gaussian):
 class Full(Gaussian):
     """Covariance L L^T, where L = D (I + lower)."""
 
-    def __init__(self, start: Tensor, std: float) -> None:
-        super().__init__(start, std)
+    def __init__(self, start: Tensor, std: float, limited: bool) -> None:
+        super().__init__(start, std, limited)
         self.lower = nn.Parameter(start.new_zeros(start.numel(), start.numel()))
 
     @property
     def factor(self) -> Tensor:
-        stds = self.log_std.exp()
+        stds = self.log_stds.exp()
         return torch.addcmul(stds.diag(), stds[:, None], self.lower.tril(-1))
 
     @property
@@ -188,11 +188,6 @@ class Custom(WeightPosterior):
         return self.layers(None)
 
 
-def is_wide(shape: torch.Size, max_narrow_weights: int) -> bool:
-    """Whether the layer is of the hidden kind, with many weights and more than two outputs."""
-    return shape[-2:].numel() > max_narrow_weights and shape[-1] > 2
-
-
 def posterior_from(kind: str | Factory, start: Tensor, limited: bool) -> WeightPosterior:
     if not isinstance(kind, str):
         return Custom(start, kind)
@@ -201,38 +196,74 @@ def posterior_from(kind: str | Factory, start: Tensor, limited: bool) -> WeightP
     if kind == "auto":
         kind = "full" if small and start.ndim == 2 else "mean_field"
     std = (_SMALL_STD if small else _LARGE_STD) / start.shape[-2] ** 0.5
-    if kind == "mean_field":
-        return Gaussian(start, std, limited)
-    return (LowRank if kind == "low_rank" else Full)(start, std)
+    return {"mean_field": Gaussian, "low_rank": LowRank, "full": Full}[kind](start, std, limited)
 
 
 class WeightPrior(WeightDistribution):
-    """A zero-mean Normal with a given or a "learned" standard deviation; or a factory's."""
+    """A zero-mean Normal with a given or a "learned" standard deviation, or a factory's.
 
-    def __init__(self, kind: str | float | Factory, size: int) -> None:
+    Under "auto", a hidden layer's is centred on the layer's first weights. Random features then
+    cost nothing, as in the exact posterior, where a zero mean would shrink a large layer away. An
+    output layer's is learned for each output, so that the noise can be constant while the mean is
+    not.
+    """
+
+    centre: Tensor | None
+
+    def __init__(self, kind: str | float | Factory, start: Tensor, has_bias: bool) -> None:
         super().__init__()
         if isinstance(kind, str):
             check_choice("prior, unless a number or a factory,", kind, ("auto", "learned"))
         elif not callable(kind) and not 0 < kind < math.inf:
             raise ValueError(f"a prior's standard deviation must be positive; got {kind!r}")
-        self.layers = kind(size) if callable(kind) else None
-        self.std = kind if isinstance(kind, int | float) else None
+        self.layers = kind(start.numel()) if callable(kind) else None
+        self.kind = None if callable(kind) else kind
+        self.has_bias = has_bias
+        self.is_hidden = False
+        self.register_buffer("centre", start.clone() if kind == "auto" else None)
 
     def divergence_of(self, posterior: WeightPosterior) -> Tensor:
         if self.layers is not None:
             return divergence(posterior.distribution(), self.layers(None))
         size = posterior.shape.numel()
+        mean: Tensor
         if isinstance(posterior, Gaussian):
-            squares = torch.addcmul(posterior.variances, posterior.mean, posterior.mean)
+            mean, variances = posterior.mean, posterior.variances
             entropy = posterior.half_log_determinant() + size / 2
         else:
             made = posterior.distribution()
-            squares = (made.variance + made.mean.square()).reshape(posterior.shape)
+            mean, variances = (part.reshape(posterior.shape) for part in (made.mean, made.variance))
             entropy = made.entropy().sum() - size * math.log(math.tau) / 2
-        if self.std is not None:
-            return squares.sum() / (2 * self.std**2) + size * math.log(self.std) - entropy
-        # The best variance has a closed form. A few imagined weights of size one keep a small
-        # layer from choosing zero, which would claim certainty.
-        count = posterior.shape[-2:].numel() + _HYPERPRIOR_WEIGHTS
-        variance = (squares.sum((-2, -1)) + _HYPERPRIOR_WEIGHTS) / count
-        return count * variance.log().sum() / 2 + size / 2 - entropy
+        if self.is_hidden and self.centre is not None:
+            mean = mean - self.centre
+        return self._cross_entropy(torch.addcmul(variances, mean, mean)) - entropy
+
+    def _cross_entropy(self, squares: Tensor) -> Tensor:
+        """From each weight's mean square, and without the constant that the entropy lacks too."""
+        fan_in = squares.shape[-2] - self.has_bias
+        if isinstance(self.kind, int | float):
+            return _fixed(squares, self.kind)
+        if self.kind == "learned":
+            return _learned(squares.flatten(-2)[..., None], 1.0)
+        if self.is_hidden:
+            return _fixed(squares, _HIDDEN_GAIN / fan_in**0.5)
+        weights, biases = squares.tensor_split([fan_in], -2)
+        imagined = _IMAGINED_WEIGHTS * max(fan_in / USUAL_WIDTH, 1)
+        total = _learned(weights, fan_in**-0.5, imagined)
+        return total + _learned(biases, _BIAS_STD) if self.has_bias else total
+
+
+def _fixed(squares: Tensor, std: float) -> Tensor:
+    return squares.sum() / (2 * std**2) + squares.numel() * math.log(std)
+
+
+def _learned(squares: Tensor, typical_std: float, imagined: float = _IMAGINED_WEIGHTS) -> Tensor:
+    """With each column's best variance, which has a closed form (empirical Bayes).
+
+    A few imagined weights of a typical size keep it from being zero, which would claim certainty.
+    """
+    count = squares.shape[-2] + imagined
+    variances = (squares.sum(-2) + imagined * typical_std**2) / count
+    # The imagined weights' own term is measured from their size, so that it is never negative.
+    offset = imagined * variances.numel() * math.log(typical_std)
+    return count * variances.log().sum() / 2 + squares.numel() / 2 - offset

@@ -108,8 +108,6 @@ _SETTINGS_1 = {
     "jitter": 1e-7,
     "latent_draws": 256,
     "max_narrow_outputs": 32,
-    "max_narrow_weights": 64,
-    "max_relative_std": 0.1,
     "min_component_share": 0.05,
     "min_noise_share": 1e-10,
     "min_std": 1e-5,
@@ -161,6 +159,7 @@ def _from_1(record: Record) -> Record:
             fields = _detector_1(**fields)
         case "SavedModel":
             fields |= _saved_model_1(fields["state"], fields["wrappers"], fields["likelihood"])
+            fields["options"] = _used_options_1(record.fields["likelihood"], fields["options"])
     return Record(_TAGS_1[record.tag], fields)
 
 
@@ -234,11 +233,36 @@ def _saved_model_1(
         "state": _module_state_1(tensors),
         "wrappers": [(Record(_KINDS_1[name]), options) for name, options in wrappers],
         "likelihood": known.get(likelihood, likelihood),
+        "prior_std": None,
+        "noise_repair": None,
     }
 
 
+def _used_options_1(likelihood: str, options: dict[str, object]) -> dict[str, object]:
+    """These two likelihoods accepted, stored and ignored options that they did not have."""
+    if likelihood not in ("Normal", "Laplace"):
+        return options
+    return {name: options[name] for name in ("scale", "beta", "n_targets")}
+
+
 def _module_state_1(tensors: dict[str, Tensor]) -> Record:
-    return Record("module_state", {"tensors": tensors, "settings": dict(_SETTINGS_1)})
+    fields = {"tensors": tensors | _noise_limits_1(tensors), "settings": dict(_SETTINGS_1)}
+    return Record("module_state", fields)
+
+
+def _noise_limits_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the default prior, a wide mean-field layer's noise had a limit set by its shape."""
+    limits = {}
+    for name, log_std in tensors.items():
+        path = name.removesuffix("log_std")
+        mean = tensors.get(f"{path}mean")
+        if path.endswith("posterior.") and mean is not None and mean.ndim == log_std.ndim + 1:
+            *_, rows, columns = mean.shape
+            correlated = f"{path}lower" in tensors or f"{path}directions" in tensors
+            limited = rows * columns > 64 and columns > 2 and not correlated
+            limit = 0.1 / rows**0.5 if limited else float("inf")
+            limits[f"{path}max_std"] = log_std.new_full((*log_std.shape[:-1], 1), limit)
+    return limits
 
 
 def _renamed_1(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +17,7 @@ from dubio._base.checks import as_tensor
 from dubio.model import Model
 from dubio.predictive.latent import Latent
 
-_SAMPLE_ROWS = 4096  # More start a layer better, and more slowly.
+_SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 1 << 21  # More start a layer better, in more time and memory.
 _MAX_DEVICE_BYTES = 1 << 30  # Rows kept on a GPU save a copy each step, and take the model's room.
 _LOADER_OPTIONS = ("batch_size", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
 
@@ -76,6 +76,13 @@ class Rows:
     def subset(self, rows: Tensor, *, training: bool) -> "Rows":
         return Rows(self.data.take(rows), self.batch_size)
 
+    def weighted(self, weight: Tensor) -> "Rows":
+        """With its weights times these, `[N, S]`."""
+        x, y, own = self.data
+        weight = weight.to(y.device)
+        weight = weight if own is None else weight * own.reshape(len(y), -1)
+        return Rows(Batch(x, y, weight), self.batch_size)
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -84,6 +91,7 @@ class Loaded:
     loader: Iterable[object]
     n_rows: int
     n_batches: int
+    weight: Tensor | None = None
 
     @classmethod
     def checked(cls, model: Model, loader: object, n_rows: int | None = None) -> Self:
@@ -102,7 +110,23 @@ class Loaded:
         return cls(loader, sum(sizes), len(sizes))
 
     def __iter__(self) -> Iterator[Batch]:
-        return (Batch(x, y) for x, y in batches.pairs(self.loader))
+        if self.weight is None:
+            return (Batch(x, y) for x, y in batches.pairs(self.loader))
+        # The rows are dealt here, so that each batch's weights are known.
+        old = self.loader
+        assert isinstance(old, DataLoader)
+        assert old.batch_size is not None
+        groups = torch.randperm(self.n_rows).split(old.batch_size)[: self.n_batches]
+        options = {name: getattr(old, name) for name in _LOADER_OPTIONS if name != "batch_size"}
+        loader = DataLoader(
+            old.dataset, batch_sampler=[rows.tolist() for rows in groups], **options
+        )
+        pairs = zip(batches.pairs(loader), groups, strict=True)
+        return (Batch(x, y, self.weight[rows]) for (x, y), rows in pairs)
+
+    def weighted(self, weight: Tensor) -> "Loaded":
+        """With a weight `[N, S]` for each row and member. It must be a loader that `can_split`."""
+        return replace(self, weight=weight)
 
     def set_epoch(self, epoch: int) -> None:
         """A `DistributedSampler` repeats its order unless it is told the epoch."""
@@ -186,11 +210,17 @@ class Stream:
             return batch.take(slice(distributed.rank(), None, world)).moved(self.like), len(batch.y)
         return batch.moved(self.like), len(batch.y) * world
 
-    def sample(self) -> tuple[Inputs, Tensor]:
-        """A few thousand rows, for layers that start from data."""
-        parts = list(islice(self.rows, math.ceil(_SAMPLE_ROWS / self._batch_size)))
-        x = batches.moved(_joined([part.x for part in parts]), self.like)
-        return x, torch.cat([part.y for part in parts]).to(self.like.device)
+    def sample(self) -> Batch:
+        """Up to a few thousand rows, from all processes and on the model's device."""
+        row_size = max(batches.first(self.first.x)[0].numel(), 1)
+        count = min(_SAMPLE_ROWS, _SAMPLE_VALUES / row_size)
+        parts = list(islice(self.rows, math.ceil(count / self._batch_size)))
+        if not self.shared and distributed.world_size() > 1:
+            on_cpu = [part.moved(self.like.new_empty(0, device="cpu")) for part in parts]
+            parts = list(chain.from_iterable(distributed.gathered(on_cpu)))
+        weights = [part.weight for part in parts if part.weight is not None]
+        x, y = _joined([part.x for part in parts]), torch.cat([part.y for part in parts])
+        return Batch(x, y, torch.cat(weights) if weights else None).moved(self.like)
 
     def _begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch

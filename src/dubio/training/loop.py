@@ -21,8 +21,10 @@ from dubio._base.output import PathLike, check_writable
 from dubio._base.randomness import private_randomness
 from dubio.model import Model
 from dubio.nn.modes import in_mode
+from dubio.training.bagging import Bags, OutOfBag
 from dubio.training.data import Loaded, Rows, Source, Stream, held_out_loss, split
 from dubio.training.run import History, Plan, Run, Score
+from dubio.training.verdict import warn_if_worse_than_constant
 
 Validation = str | float | tuple[Inputs, TensorLike] | Iterable[object] | Score | None
 
@@ -31,6 +33,7 @@ _CHECKS = 100  # More find the best weights more exactly, and each costs a valid
 _CHECKS_PER_PATIENCE, _MIN_PATIENCE = 4, 5  # Waiting longer outlasts a plateau, and costs time.
 _SAFE_WEIGHTS, _SAFE_ROWS_PER_WEIGHT = 4, 10  # Such models lose more by holding out than they gain.
 _MIN_ROWS_TO_SPLIT = 10
+_MIN_STEPS_TO_JUDGE = 100  # A shorter fit is a trial, or one part of a longer one.
 _HELD_OUT_ROWS, _MIN_SHARE, _MAX_SHARE = 40, 0.1, 0.3  # A steady score, against rows to train on.
 # Adam moves every weight by about lr, so a wide layer's output moves by far more.
 _LR, _LR_WIDTH, _LR_EXPONENT, _MAX_LR = 0.01, 64, 0.75, 0.05
@@ -71,7 +74,8 @@ def fit(
         optimizer: An optimizer, or its class. The default is Adam.
         validation: A share of the rows, a pair `(x, y)`, a DataLoader, a function from the model
             to a loss, or None. The weights that score best on it are kept. "auto" holds out 10%
-            to 30% if no length is given and the model has enough weights to overfit.
+            to 30% if no length is given and the model has enough weights to overfit. A regression
+            ensemble on up to 10,000 rows holds each row out of 40% of its members instead.
         patience: Stop after this many checks without a better validation loss. The default is a
             quarter of them.
         checks: How many times to check. The default is once an epoch, or 100 times.
@@ -112,12 +116,18 @@ def fit(
             rows = Loaded.checked(model, x, n_train)
         else:
             rows = Rows.checked(model, x, y, weight, batch_size)
+        bags = None
         if isinstance(validation, str) and validation == "auto":
             validation = None if epochs or steps else _share_to_hold_out(model, rows)
+            bags = None if validation is None else Bags.for_model(model, rows)
+        if bags is not None:
+            rows, validation = bags.dealt(rows), None
         rows, score = _with_validation(model, rows, validation)
         stream = Stream(rows, model.anchor(), n_train)
         if model.needs_start:
-            model.start(*stream.sample())
+            model.start(*stream.sample()[:2])
+        out_of_bag = None if bags is None else OutOfBag(bags, stream.sample())
+        score = score if out_of_bag is None else out_of_bag.loss
         distributed.copy_from_first(model.state_dict().values())
         usual_steps = min(max(_EPOCHS * stream.n_batches, _MIN_STEPS), _MAX_STEPS)
         steps = steps or (stream.n_batches * epochs if epochs else usual_steps)
@@ -127,10 +137,19 @@ def fit(
         run = Run(model, _optimizer(model, optimizer, lr), stream, plan)
         model.conformal = None
         model.temperature = 1.0
+        model.noise_repair = None
         if path is not None and saved is not None:
             run.resume(saved, path)
         with torch.enable_grad(), _bar(progress) as advance:
             history = run.train(score, advance, partial(run.save, path, seed))
+        if out_of_bag is not None:
+            model.noise_repair = out_of_bag.noise_repair(model)
+        if (
+            history.steps[-1] >= _MIN_STEPS_TO_JUDGE
+            and time_limit is None
+            and not callable(validation)
+        ):
+            warn_if_worse_than_constant(model, stream.sample())
     if path is not None:
         path.unlink()
     return history
@@ -185,7 +204,9 @@ def _optimizer(
     if not parameters:
         raise ValueError("the model has no parameters to train; a GP is fitted when it is built")
     if given is None:
-        widest = max(max(parameter.shape, default=1) for parameter in parameters)
+        # A flat parameter, such as a posterior's scales, says nothing about a layer's width.
+        matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+        widest = max(max(parameter.shape, default=1) for parameter in matrices or parameters)
         rate = min(_LR * (_LR_WIDTH / widest) ** _LR_EXPONENT, _MAX_LR) if lr is None else lr
         return torch.optim.Adam(parameters, rate, betas=(0.9, 0.99), fused=True)
     if not isinstance(given, Optimizer):

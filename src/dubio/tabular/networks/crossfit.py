@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from dubio.calibration import rescaling
 from dubio.model import Model
 from dubio.predictive import RegressionPredictive
 from dubio.storage import ModuleState
@@ -81,7 +82,7 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
     network = TableNetwork(problem.layout, architecture)
     imputed = x.where(~x.isnan(), network.imputations[0]).to(device)
     likelihood, y = problem.objective()
-    model = Model(network, likelihood, draws=architecture.draws).to(device)
+    model = Model(network, likelihood, draws=architecture.draws, prior_std=None).to(device)
     x, y, weight = x.to(device), y.to(device), problem.weight.to(device)
 
     def held_out_loss(rows: Tensor, outputs: Tensor) -> float:
@@ -140,23 +141,11 @@ def _out_of_fold(
 
 
 def _noise_share(model: Model, x: Tensor, problem: Problem, member_folds: Tensor) -> Tensor | None:
-    """How much of the held-out error variance is noise, for each target.
-
-    Members that absorb a share h of a row's noise err by (1 - h) times as much on it as members
-    that hold it out, whose variance is 1 / (1 - h) of the noise's. The slope of the one error on
-    the other is therefore the answer, and what members get wrong independently drops out of it.
-    """
     if problem.head.classifies or problem.folds.ordered:
         return None
     rows = (problem.folds.parts < problem.folds.count).nonzero()[:, 0]
     rows = rows[:: math.ceil(len(rows) / _ROWS_PER_CHECK)]
     predictive = model.predict(x[rows], batch_size=PASS_ROWS)
     assert isinstance(predictive, RegressionPredictive)
-    means, variances = (part.cpu() for part in predictive.mixture.moments())
-    errors = ((means - problem.y[rows]) / variances.mean(0).sqrt()).clamp(-5, 5)
-    errors = errors.unflatten(0, (-1, len(member_folds))).mean(0)
-    trained = problem.folds.trains(member_folds)[rows].T.to(errors)
-    inside, outside = (
-        torch.einsum("mn,mn...->n...", own / own.sum(0), errors) for own in (trained, 1 - trained)
-    )
-    return ((inside * outside).sum(0) / outside.square().sum(0)).nan_to_num(1)
+    trained = problem.folds.trains(member_folds)[rows].T
+    return rescaling.noise_share(predictive, problem.y[rows], trained)

@@ -20,8 +20,6 @@ from dubio.tabular.targets import kinds
 
 # Three Normals can be skewed and heavy-tailed at once. More overfit small tables.
 _COMPONENTS = 3
-# The share is a noisy estimate, so it may not claim nearly all of the noise.
-_MAX_EPISTEMIC_SHARE = 0.75
 
 
 @storable("numeric_targets")
@@ -68,20 +66,16 @@ class NumericTargets:
         if trained.noise_share is None:
             return replace(self, noise_factor=factor)
         # An error that all members share looks like noise, but is smaller on their own rows.
-        scaled = rescaling.with_noise(held_out, factor).as_tensors()
-        claimed = (scaled.aleatoric / scaled.total).mean(0)
-        share = (1 - trained.noise_share / claimed).clamp(0, _MAX_EPISTEMIC_SHARE)
+        share = rescaling.shared_error(rescaling.with_noise(held_out, factor), trained.noise_share)
         return replace(self, noise_factor=factor, epistemic_share=share)
 
     def finish(self, latent: Predictive) -> RegressionPredictive:
         """A method's prediction, calibrated and in the targets' units."""
         assert isinstance(latent, RegressionPredictive)
         scaled = rescaling.with_noise(latent, self.noise_factor)
-        share = scaled.epistemic_share
         if self.epistemic_share is not None:
-            shared = self.epistemic_share.expand(scaled.shape)
-            share = shared if share is None else shared + (1 - shared) * share
-        return replace(scaled, target_map=self.target_map, epistemic_share=share)
+            scaled = rescaling.with_shared_error(scaled, self.epistemic_share)
+        return replace(scaled, target_map=self.target_map)
 
     def answers(
         self, latent: Predictive, conformal: Conformal, level: float, novelty: Tensor

@@ -1,0 +1,92 @@
+"""Variational layers in the user's own units."""
+
+import pytest
+import torch
+from torch import nn
+
+import dubio
+from dubio.likelihoods import Laplace, LogNormal, Normal, NormalMixture, Poisson, StudentT
+from dubio.nn import Conv2dVariational, DenseVariational
+
+
+def houses(n):
+    centre, spread = torch.tensor([[1800, 3, 1975, 0.02, 9000], [600, 1, 25, 0.005, 4000]])
+    z = torch.randn(n, 5)
+    truth = 200_000 + z @ torch.tensor([50_000.0, 8000, 15_000, -12_000, 5000])
+    return centre + spread * z, truth + 20_000 * torch.randn(n), truth
+
+
+def deep(n_outputs):
+    return nn.Sequential(DenseVariational(5, 20), nn.SiLU(), DenseVariational(20, n_outputs))
+
+
+def test_a_line_on_raw_houses_is_as_good_as_least_squares():
+    x, y, truth = houses(2100)
+    model = dubio.Model(DenseVariational(5, 2), Normal("predicted"))
+    dubio.fit(model, x[:100], y[:100])
+    design = torch.cat([x, x[:, :1] ** 0], 1).double()
+    best = design[100:] @ torch.linalg.pinv(design[:100]) @ y[:100].double()
+    predictive = model.predict(x[100:])
+    assert (predictive.mean - truth[100:]).norm() < 1.2 * (best - truth[100:]).norm()
+    assert 0.85 < dubio.metrics.coverage(y[100:], predictive.credible_interval()) < 0.96
+
+
+def test_a_perceptron_on_raw_houses_covers_and_loads_whole(tmp_path):
+    x, y, truth = houses(2100)
+    model = dubio.Model(deep(2), Normal("predicted"))
+    dubio.fit(model, x[:100], y[:100])
+    predictive = model.predict(x[100:])
+    assert (predictive.mean - truth[100:]).square().mean().sqrt() < 12_000
+    assert 0.85 < dubio.metrics.coverage(y[100:], predictive.credible_interval()) < 0.96
+    model.save(tmp_path / "model")
+    loaded = dubio.load(tmp_path / "model", network=deep(2))
+    assert loaded.predict(x[100:]).std.equal(predictive.std)
+    # More training on other rows keeps the units that the weights belong to.
+    dubio.fit(loaded, x[y > 250_000], y[y > 250_000], steps=1, lr=1e-9)
+    torch.testing.assert_close(loaded.predict(x[100:]).mean, predictive.mean)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "n_outputs"),
+    [
+        (lambda: Normal("predicted"), 2),
+        (lambda: Normal("learned"), 1),
+        (lambda: StudentT("predicted"), 2),
+        (lambda: Laplace("learned"), 1),
+        (lambda: NormalMixture(2), 6),
+    ],
+)
+@pytest.mark.parametrize("unit", [1e-6, 1e5])
+def test_units_change_nothing(likelihood, n_outputs, unit):
+    x = torch.randn(60, 5, dtype=torch.float64)
+    y = x[:, 0].sin() + 0.2 * torch.randn_like(x[:, 0])
+    other_x = x * torch.tensor([1e4, 1e-4, 1, 30, 1]) + torch.tensor([0, 1, 2000, -50, 0])
+    answers = []
+    for inputs, scale, offset in ((x, 1, 0), (other_x, unit, 7 * unit)):
+        torch.manual_seed(0)
+        model = dubio.Model(deep(n_outputs), likelihood()).double()
+        model(inputs)  # A look at the shapes is not training.
+        dubio.fit(model, inputs, y * scale + offset, steps=60, seed=0)
+        answers.append((model.predict(inputs).credible_interval() - offset) / scale)
+    torch.testing.assert_close(*answers, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("likelihood", [Poisson(), LogNormal("learned")])
+def test_logarithmic_likelihoods_start_at_the_targets_size(likelihood):
+    x = torch.randn(200, 1)
+    rate = 5000 * (0.3 * x[:, 0]).exp()
+    model = dubio.Model(DenseVariational(1, 1), likelihood)
+    dubio.fit(model, 100 * x + 500, torch.poisson(rate), steps=500)
+    torch.testing.assert_close(model.predict(100 * x + 500).mean, rate, rtol=0.02, atol=0)
+
+
+def test_pixels_may_run_to_255():
+    images, y = torch.rand(40, 3, 4, 4), torch.randn(40)
+    means = []
+    for top in (1, 255):
+        torch.manual_seed(0)
+        layers = Conv2dVariational(3, 8, 3), nn.Tanh(), nn.Flatten(), DenseVariational(32, 2)
+        model = dubio.Model(nn.Sequential(*layers), Normal("predicted"))
+        dubio.fit(model, top * images, y, steps=20, seed=0)
+        means.append(model.predict(top * images).mean)
+    torch.testing.assert_close(*means, atol=1e-3, rtol=0)
