@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from harness import chosen, fastest, mean_of, report, run
 from torch import nn
-from trained import SETTINGS, fashion, fashion_images, train, two_convolutions
+from trained import SETTINGS, fashion, fashion_images, forward_pass, train, two_convolutions
 
 import dubio
 from dubio import adversarial, metrics
@@ -139,12 +139,6 @@ def attacks(options):
 def aurocs(score, usual, strange):
     usual_scores = score(usual)
     return {kind: metrics.auroc(usual_scores, score(x)) for kind, x in strange.items()}
-
-
-@torch.no_grad()
-def forward_pass(network, loader):
-    for x, _ in loader:
-        network(x)
 
 
 def speed(options):

@@ -1,8 +1,11 @@
 """Probabilistic layers beside TensorFlow Probability, and the drawn methods on UCI."""
 
+from itertools import product
+
 import datasets
 import numpy as np
-from harness import chosen, fastest, report, run, tensorflow_probability, timed
+import torch
+from harness import chosen, fastest, mean_of, report, run, tensorflow_probability, timed
 from torch import nn
 
 import dubio
@@ -26,7 +29,9 @@ def lines(options):
     for case, peer in enumerate(peers):
         outputs = 1 + case % 2
         layer = DenseVariational(1, outputs, prior=10.0) if case >= 2 else nn.Linear(1, outputs)
-        model = dubio.Model(layer, Normal(1.0 if outputs == 1 else "predicted", beta=0))
+        model = dubio.Model(
+            layer, Normal(1.0 if outputs == 1 else "predicted", beta=0), prior_std=None
+        )
         seconds = timed(dubio.fit, model, x, y, steps=800, batch_size=150, lr=0.1, seed=0)[1]
         nll = -model.likelihood.log_prob(model.outputs(x), y).mean()
         rows[case + 1] = {
@@ -34,6 +39,52 @@ def lines(options):
             "s": seconds,
             "draws s": fastest(lambda model=model: model.sample_functions(x, 100)),
         } | {f"TFP {name}": value for name, value in peer.items()}
+    report(rows)
+
+
+def generated(seed, n_rows):
+    """A random sum of a slope and bends in 1 to 8 inputs. Odd seeds have uneven noise."""
+    torch.manual_seed(seed)
+    width = 1 + seed % 8
+    x = torch.randn(n_rows, width)
+    ridges = x @ torch.randn(width, 4) / width**0.5
+    bends = torch.stack([ridges[:, 0], ridges[:, 1].sin(), ridges[:, 2].abs(), ridges[:, 3].tanh()])
+    truth = torch.randn(4) @ bends
+    truth = (truth - truth.mean()) / truth.std()
+    noise = (0.15 + 0.35 * torch.rand(())) * (1 + 0.6 * (seed % 2) * x[:, 0].tanh())
+    return x, truth + noise * torch.randn(n_rows), truth
+
+
+def variational_perceptron(width):
+    layers = DenseVariational(width, 40), nn.SiLU(), DenseVariational(40, 2)
+    return dubio.Model(nn.Sequential(*layers), Normal("predicted"))
+
+
+def ensemble(width):
+    def member():
+        return nn.Sequential(nn.Linear(width, 50), nn.ReLU(), nn.Linear(50, 2))
+
+    return dubio.ensemble(member, Normal("predicted"))
+
+
+def honesty(options):
+    """Over ten generated problems, on which no default was chosen, with 2,000 test rows each."""
+    rows = {}
+    for build, n_rows in product([variational_perceptron, ensemble], [100, 1000]):
+        runs = []
+        for seed in range(10):
+            x, y, truth = generated(seed, n_rows + 2000)
+            model = build(x.shape[1])
+            dubio.fit(model, x[:n_rows], y[:n_rows])
+            predictive = model.predict(x[n_rows:])
+            errors = predictive.mean - truth[n_rows:]
+            holds = errors.abs() < 2 * predictive.epistemic_std
+            covers = dubio.metrics.coverage(y[n_rows:], predictive.credible_interval())
+            rmse = errors.square().mean().sqrt()
+            runs.append(
+                {"holds": float(holds.float().mean()), "covers": covers, "rmse": float(rmse)}
+            )
+        rows[f"{build.__name__}, {n_rows}"] = mean_of(runs)
     report(rows)
 
 
@@ -53,4 +104,4 @@ def drawn(options):
 
 if __name__ == "__main__":
     dubio.fit(dubio.Model(nn.Linear(1, 1), Normal(1.0)), *datasets.wavy()[:2], steps=1)
-    run([lines, drawn])
+    run([lines, honesty, drawn])

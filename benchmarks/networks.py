@@ -1,121 +1,59 @@
-"""Uncertainty for a small CNN trained on Fashion-MNIST, with MNIST digits as strange inputs."""
+"""Laplace's method, MC dropout and SAM on trained networks."""
 
 import copy
-import gzip
-import os
-from functools import cache
+from functools import partial
 from itertools import product
-from pathlib import Path
 
-import numpy as np
 import torch
-from harness import fastest, mean_of, report, run, timed
+from harness import chosen, fastest, report, run, timed
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from trained import SETTINGS, fashion, fashion_images, forward_pass, small_resnet, two_convolutions
 
 import dubio
-from dubio import adversarial, metrics
+from dubio import metrics
 from dubio.likelihoods import Categorical
 
-FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
-
-@cache
-def fashion(part, size):
-    def read(kind, skip):
-        return torch.tensor(
-            np.frombuffer(
-                gzip.decompress(next(FASHION.glob(f"{part}-{kind}*")).read_bytes()),
-                np.uint8,
-                offset=skip,
-            )
-        )
-
-    return read("images", 16).view(-1, 1, 28, 28)[:size] / 255, read("labels", 8)[:size].long()
-
-
-def loader(size):
-    return list(zip(*(part.split(256) for part in fashion("train", size)), strict=True))
-
-
-@cache
-def trained(seed, size=20_000, epochs=3, sam=False):
-    torch.manual_seed(seed)
-    blocks = [
-        part
-        for a, b in [(1, 16), (16, 32)]
-        for part in (nn.Conv2d(a, b, 3), nn.MaxPool2d(2), nn.ReLU())
-    ]
-    network = nn.Sequential(
-        *blocks, nn.Flatten(), nn.Linear(800, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, 10)
-    )
-    network.to(memory_format=torch.channels_last)
-    optimizer = torch.optim.Adam(network.parameters(), 0.005)
-    optimizer = dubio.SAM(optimizer) if sam else optimizer
-    dubio.fit(
-        dubio.Model(network, Categorical()),
-        *fashion("train", size),
-        epochs=epochs,
-        optimizer=optimizer,
-        seed=seed,
-    )
-    return network.eval()
-
-
-def detection(options):
-    """AUROC against 1,000 test images, over three seeds."""
-    (x, y), data, runs = fashion("t10k", 1000), loader(20_000), []
-    digits = np.loadtxt(options.data / "images" / "mnist_5k.csv.gz", delimiter=",")[::5, :-1]
-    for seed in range(3):
-        network = trained(seed)
-        laplace = dubio.laplace(network, Categorical(), data)
-        dropout = dubio.mc_dropout(network, Categorical())
-        strange = {
-            "digits": torch.tensor(digits).float().view(-1, 1, 28, 28) / 255,
-            "noise 0.2": (x + 0.2 * torch.randn_like(x)).clamp(0, 1),
-            "FGSM 0.1": adversarial.fgsm(network, x, y, 0.1, limits=(0, 1)),
-            "PGD 0.1": adversarial.pgd(network, x, y, 0.1, limits=(0, 1)),
-        }
-        scorers = {
-            "Mahalanobis": dubio.Mahalanobis(network).fit(data).score,
-            "  last layer alone": dubio.Mahalanobis(network, layers="8").fit(data).score,
-            "  relative": dubio.Mahalanobis(network, relative=True).fit(data).score,
-            "  normalised": dubio.Mahalanobis(network, normalise=True).fit(data).score,
-            "NearestNeighbours": dubio.NearestNeighbours(network).fit(data).score,
-            "MaxSoftmax": dubio.MaxSoftmax(network).score,
-            "Energy": dubio.Energy(network).score,
-            "Laplace": lambda x, model=laplace: model.predict(x).epistemic,
-            "dropout": lambda x, model=dropout: model.predict(x).epistemic,
-            "sharpness": lambda x, network=network: dubio.sharpness(
-                dubio.Model(network, Categorical()), x[:300]
-            ),
-        }
-        usual = {name: score(x) for name, score in scorers.items()}
-        runs.append(
-            {
-                n: {k: metrics.auroc(usual[n], score(v)) for k, v in strange.items()}
-                for n, score in scorers.items()
-            }
-        )
-    report({name: mean_of([own[name] for own in runs]) for name in scorers})
+def scores(model, x, y):
+    predictive = model.predict(x, batch_size=256)
+    accuracy = float((predictive.probs.argmax(1) == y).float().mean())
+    return {"accuracy": accuracy, "nll": metrics.nll(y, predictive)}
 
 
 def likelihood(options):
-    (x, y), rows = fashion("t10k", 10_000), {}
-    for name, settings in {
-        "20,000 images": (),
-        "overfitted": (1000, 60),
-        "SAM": (20_000, 3, True),
-    }.items():
-        network = trained(0, *settings)
-        plain = dubio.Model(network, Categorical()).predict(x)
-        laplace = dubio.laplace(network, Categorical(), loader(settings[0] if settings else 20_000))
-        accuracy = float((plain.probs.argmax(1) == y).float().mean())
-        rows[name] = {
-            "accuracy": accuracy,
-            "nll": metrics.nll(y, plain),
-            "Laplace": metrics.nll(y, laplace.predict(x)),
-        }
+    """On the test rows. The last model is calibrated on the validation rows."""
+    rows = {}
+    for name in chosen(SETTINGS, options):
+        setting = SETTINGS[name](options.data)
+        rows[name] = scores(dubio.Model(setting.network, Categorical()), *setting.test)
+        laplace = dubio.laplace(setting.network, Categorical(), setting.loader())
+        rows[f"{name}, Laplace"] = scores(laplace, *setting.test)
+        laplace.calibrate(*setting.validation, temperature=True)
+        rows[f"{name}, calibrated"] = scores(laplace, *setting.test)
+    report(rows)
+
+
+def sam(options):
+    rows = {}
+    for name, wrap in {"Adam": lambda adam: adam, "SAM": dubio.SAM}.items():
+        torch.manual_seed(0)
+        model = dubio.Model(two_convolutions(), Categorical())
+        optimizer = wrap(torch.optim.Adam(model.parameters(), 0.005))
+        dubio.fit(model, *fashion_images("train", 20_000), epochs=3, optimizer=optimizer)
+        rows[name] = scores(model, *fashion_images("t10k", 10_000))
+    report(rows)
+
+
+def passes(options):
+    """Seconds for the default `laplace`, and as a multiple of one plain forward pass."""
+    rows = {}
+    for build in (small_resnet, fashion):
+        setting = build(options.data)
+        network, loader = setting.network, setting.loader()
+        forward = fastest(partial(forward_pass, network, loader), 5)
+        seconds = fastest(partial(dubio.laplace, network, Categorical(), loader), 5)
+        rows[build.__name__] = {"s": seconds, "passes": seconds / forward}
     report(rows)
 
 
@@ -145,23 +83,21 @@ def speed(options):
     from laplace import Laplace
 
     # laplace-torch cannot take channels-last weights, so every timing uses the default layout.
-    network = copy.deepcopy(trained(0)).to(memory_format=torch.contiguous_format)
-    data = DataLoader(TensorDataset(*fashion("train", 20_000)), 256)
+    network = fashion(options.data).network.to(memory_format=torch.contiguous_format)
+    data = DataLoader(TensorDataset(*fashion_images("train", 20_000)), 256)
 
     def peer(structure):
         fitted = Laplace(network, "classification", "last_layer", structure)
         fitted.fit(data)
         fitted.optimize_prior_precision(pred_type="glm", method="marglik")
 
-    with torch.no_grad():
-        seconds = {"forward pass": fastest(lambda: [network(x) for x, _ in data])}
-    seconds["Mahalanobis"] = fastest(lambda: dubio.Mahalanobis(network).fit(data))
+    seconds = {}
     for structure in ("kron", "full"):
         seconds[structure] = fastest(
             lambda s=structure: dubio.laplace(network, Categorical(), data, structure=s)
         )
         seconds[f"laplace-torch {structure}"] = timed(peer, structure)[1]
-    x = fashion("t10k", 2000)[0]
+    x = fashion_images("t10k", 2000)[0]
     for name, dropped in {
         "head": network,
         "input": nn.Sequential(nn.Dropout(0.1), network),
@@ -176,4 +112,4 @@ def speed(options):
 
 
 if __name__ == "__main__":
-    run([detection, likelihood, agreement, speed])
+    run([likelihood, sam, passes, agreement, speed])

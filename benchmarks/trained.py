@@ -60,6 +60,12 @@ def train(network, x, y, epochs, lr, augment=lambda x: x):
     return network.eval()
 
 
+@torch.no_grad()
+def forward_pass(network, loader):
+    for x, _ in loader:
+        network(x)
+
+
 def linear_head(x, y, epochs):
     torch.manual_seed(0)
     return train(nn.Linear(x.shape[1], int(y.max()) + 1), x, y, epochs, 0.01)
