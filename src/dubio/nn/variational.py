@@ -50,15 +50,14 @@ class _Variational(RandomLayer, AdaptsToPlace):
         self.take_place(None, is_output=start.shape[-2:].numel() <= _MAX_NARROW_WEIGHTS)
 
     def take_place(self, raw_inputs: Tensor | None, is_output: bool) -> None:
-        *_, rows, n_out = self.posterior.shape
+        n_out = self.posterior.shape[-1]
         # One of several heads cannot be told from a hidden layer, except by its few outputs.
         self.prior.is_hidden = not is_output and n_out > 2
         if self.units is not None and self.units.is_settled:
             return
         if isinstance(self.posterior, Gaussian) and self.default_prior:
             noise = _MAX_NOISE * max(USUAL_WIDTH / n_out, 1) ** 0.5
-            limit = noise / rows**0.5 if self.prior.is_hidden else torch.inf
-            self.posterior.max_std.fill_(limit)
+            self.posterior.limit_noise(noise if self.prior.is_hidden else math.inf)
         if self.units is not None and raw_inputs is not None:
             self.units.fit_inputs(raw_inputs, centred=self.has_bias)
 
@@ -86,7 +85,7 @@ class _Variational(RandomLayer, AdaptsToPlace):
             kinds = {"posterior.lower": "full", "posterior.directions": "low_rank"}
             kind = next((kinds[name] for name in saved if name in kinds), "mean_field")
             with private_randomness(None):
-                self.posterior = posterior_from(kind, start, self.default_prior)
+                self.posterior = posterior_from(kind, start, self.posterior.limited)
 
     def kl(self) -> Tensor:
         return self.prior.divergence_of(self.posterior)
@@ -232,7 +231,7 @@ def _twin(layer: nn.Linear | nn.Conv2d, prior: PriorChoice, posterior: str) -> _
     twin.units = None  # The weights are in the data's own units already.
     twin.to(layer.weight).train(layer.training)
     twin.posterior.mean.data.copy_(_as_matrix(layer))
-    twin.posterior.log_std.data.fill_(math.log(_TWIN_NOISE / twin.posterior.shape[0] ** 0.5))
+    twin.posterior.start_noise(_TWIN_NOISE)
     if twin.prior.centre is not None:
         twin.prior.centre.copy_(_as_matrix(layer))
     return twin

@@ -66,6 +66,14 @@ class Gaussian(WeightPosterior):
         self.log_std = nn.Parameter(torch.full_like(start, math.log(std)).flatten(-2))
         self.register_buffer("max_std", torch.full_like(self.log_std[..., :1], math.inf))
 
+    def start_noise(self, noise: float) -> None:
+        """Start from scales that add this much noise to a unit whose inputs are of size one."""
+        self.log_std.detach().fill_(math.log(noise / self.shape[-2] ** 0.5))
+
+    def limit_noise(self, noise: float) -> None:
+        self.limited = True
+        self.max_std.fill_(noise / self.shape[-2] ** 0.5)
+
     @property
     def stds(self) -> Tensor:
         return self.log_stds.exp().view_as(self.mean)

@@ -15,11 +15,13 @@ from dubio._base.randomness import private_randomness
 from dubio.likelihoods import Categorical
 from dubio.model import Model
 from dubio.nn import DenseVariational, MCDropout, Stacked, StackedLinear
+from dubio.nn.weights import Gaussian
 from dubio.storage import ModuleState, storable
 from dubio.tabular.features.layout import Layout
 
 Layers = Literal["plain", "dropout", "variational"]
 
+_START_NOISE, _MAX_NOISE = 0.01, 0.1  # Of variational weights. More blurs a precise table.
 # Cycles a standard deviation. At this frequency a cosine is nearly straight over the data.
 _MIN_FREQUENCY = 0.05
 # Rows in one pass, so that all members' activations stay in cache.
@@ -56,6 +58,16 @@ class Architecture:
         return [n_inputs, self.width, self.width, self.n_outputs]
 
 
+def _variational(n_in: int, n_out: int, *, members: int) -> DenseVariational:
+    """Cross-fitting stops these early and adds their disagreement, so they need little noise."""
+    is_wide = n_out > 2
+    layer = DenseVariational(n_in, n_out, members=members, prior=1.0 if is_wide else "learned")
+    assert isinstance(layer.posterior, Gaussian)
+    layer.posterior.start_noise(_START_NOISE)
+    layer.posterior.limit_noise(_MAX_NOISE if is_wide else math.inf)
+    return layer
+
+
 class TableNetwork(Stacked):
     """`[N, columns]`, or `[M, N, columns]` for each member's own rows, to `[M, N, outputs]`.
 
@@ -77,7 +89,7 @@ class TableNetwork(Stacked):
         self.gates = nn.Parameter(torch.zeros(members, 1, layout.n_plain))
         n_embedded = sum(layout.code_sizes) * architecture.embedding_size
         self.levels = nn.Parameter(torch.randn(members, n_embedded) * 0.1)
-        kind = DenseVariational if architecture.layers == "variational" else StackedLinear
+        kind = _variational if architecture.layers == "variational" else StackedLinear
         shapes = pairwise(architecture.sizes(layout))
         self.layers = nn.ModuleList(kind(*shape, members=members) for shape in shapes)
         self.dropout = MCDropout(architecture.dropout) if architecture.layers == "dropout" else None
