@@ -178,6 +178,8 @@ def test_a_learned_scale_must_be_fitted(tmp_path):
     model = dubio.mc_dropout(network, Normal("learned"))
     with pytest.raises(ValueError, match="needs data"):
         model.predict(x)
+    with pytest.raises(ValueError, match="needs data"):
+        model.save(tmp_path / "model")
     dubio.fit(model, x, y, steps=20)
     model.save(tmp_path / "model")
     loaded = dubio.load(tmp_path / "model", network=copy.deepcopy(network))

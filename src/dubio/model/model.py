@@ -293,6 +293,7 @@ class Model(nn.Module):
 
     def save(self, path: PathLike) -> None:
         """Write weights, likelihood and calibration. `dubio.load` needs the architecture again."""
+        self._check_scale()
         state = storage.ModuleState.of(self)
         structure = saving.describe(self.network, self.likelihood)
         calibration = (self.temperature, self.noise_repair, self.conformal)

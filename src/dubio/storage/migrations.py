@@ -217,13 +217,14 @@ def _layer_distance_1(classes: list[Tensor], background: list[Tensor] | None = N
 
 
 def _saved_model_1(
-    tensors: dict[str, Tensor], wrappers: list[tuple[str, object]], likelihood: str
+    tensors: dict[str, Tensor], wrappers: list[tuple[str, dict[str, object]]], likelihood: str
 ) -> dict[str, object]:
     # Only the wrappers' own tensors are renamed, since the user's may have any name.
-    for depth, (name, _) in enumerate(wrappers, start=1):
+    for depth, (name, options) in enumerate(wrappers, start=1):
         own = r"network\." * depth
         if name == "GaussianProcess":
             tensors = _gp_tensors_1(tensors, own + r"(posterior|log_noise)\.")
+            options["classifies"] = likelihood == "OneAgainstRest"
         elif name == "Linearised":
             tensors = _renamed_1(tensors, "places", "positions", own + r"blocks\.\d+\.")
         elif name == "Sampled":

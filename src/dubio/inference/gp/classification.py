@@ -7,9 +7,7 @@ from torch import Tensor, nn
 
 from dubio import likelihoods
 from dubio._base.arrays import TensorLike
-from dubio._base.checks import (
-    check_choice,
-)
+from dubio._base.checks import check_choice
 from dubio._base.randomness import private_randomness
 from dubio.gp import classes
 from dubio.gp.posterior import Posterior, check_exact_size
@@ -53,7 +51,8 @@ def gaussian_process_classifier(
     check_exact_size(len(x), len(signs))
     with private_randomness(seed, x.device), torch.no_grad():
         prior = class_prior(x, signs, kernel, link, inference, optimize)
-        return Model(GaussianProcess(*classify(prior, x, signs, link, inference)), likelihood)
+        fitted = classify(prior, x, signs, link, inference)
+        return Model(GaussianProcess(*fitted, classifies=True), likelihood)
 
 
 def signs_of(positions: Tensor, n_classes: int) -> Tensor:

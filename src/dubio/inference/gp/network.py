@@ -8,9 +8,7 @@ from torch import Tensor, nn
 
 from dubio import likelihoods
 from dubio._base.arrays import TensorLike
-from dubio._base.checks import (
-    check_finite,
-)
+from dubio._base.checks import check_finite
 from dubio.gp import exact
 from dubio.gp.posterior import Posterior, check_exact_size
 from dubio.gp.prior import Prior
@@ -33,11 +31,17 @@ class GaussianProcess(Wrapper):
     saved_settings = ("min_std",)
 
     def __init__(
-        self, posterior: Posterior, log_evidence: float, log_noise: Posterior | None = None
+        self,
+        posterior: Posterior,
+        log_evidence: float,
+        log_noise: Posterior | None = None,
+        *,
+        classifies: bool = False,
     ) -> None:
         super().__init__()
         self.posterior = posterior
         self.log_noise = log_noise
+        self.classifies = classifies
         self.register_buffer("log_evidence", torch.tensor(log_evidence, dtype=torch.float64))
         self.kernel.freeze()
         self.requires_grad_(False)
@@ -53,10 +57,10 @@ class GaussianProcess(Wrapper):
 
     @property
     def options(self) -> dict[str, object]:
-        return {"varying_noise": self.log_noise is not None}
+        return {"varying_noise": self.log_noise is not None, "classifies": self.classifies}
 
     @classmethod
-    def around(cls, network: object, varying_noise: bool = False) -> Self:
+    def around(cls, network: object, varying_noise: bool = False, classifies: bool = False) -> Self:
         """`network` is the kernel, or the kernel and the mean network, if they were given."""
         kernel, mean = network if isinstance(network, tuple) else (network, None)
         blank = torch.zeros(1, 1, dtype=torch.float64)
@@ -65,7 +69,9 @@ class GaussianProcess(Wrapper):
             prior = Prior(blank, blank[0], kernel, "zero")
             return Posterior(prior, blank.clone(), blank.clone(), blank.clone())
 
-        built = cls(empty(kernel), 0.0, empty(RBF()) if varying_noise else None)
+        built = cls(
+            empty(kernel), 0.0, empty(RBF()) if varying_noise else None, classifies=classifies
+        )
         if mean is not None:
             built.posterior.prior.trend = mean.double().eval().requires_grad_(False)
         return built
@@ -150,7 +156,7 @@ class GaussianProcess(Wrapper):
         return variance * self.log_noise(x).mean.flatten().exp()
 
     def _regression_rows(self, x: TensorLike, method: str) -> Tensor:
-        if self._classifies():
+        if self.classifies:
             raise ValueError(
                 f"{method} is for GP regression, and this is a classifier. model.network(x) gives "
                 "its latent mean and std. To add rows, call gaussian_process_classifier on all "
@@ -159,13 +165,3 @@ class GaussianProcess(Wrapper):
         rows = self.posterior.as_rows(x)
         check_finite("x", rows)
         return rows
-
-    def _classifies(self) -> bool:
-        """Told from the tensors, since a file's record of the network does not say.
-
-        A classifier's prior has a scale and a noise of exactly one, which its sites ignore.
-        """
-        prior, precisions = self.posterior.prior, self.posterior.precisions
-        if prior.scale != 1 or prior.log_noise != 0 or not precisions.numel():
-            return False
-        return self.log_noise is None and not (precisions == 1 / prior.noise_variance).any()
