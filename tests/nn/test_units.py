@@ -90,3 +90,40 @@ def test_pixels_may_run_to_255():
         dubio.fit(model, top * images, y, steps=20, seed=0)
         means.append(model.predict(top * images).mean)
     torch.testing.assert_close(*means, atol=1e-3, rtol=0)
+
+
+class Branching(nn.Module):
+    """An embedding beside the raw inputs, two heads, and a line added to the mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.body = nn.Embedding(3, 2), DenseVariational(7, 10)
+        self.mean, self.scale = DenseVariational(10, 1), DenseVariational(15, 1)
+        self.line = DenseVariational(5, 1)
+
+    def forward(self, x, kind):
+        hidden = self.body(torch.cat([x, self.embedding(kind)], 1)).tanh()
+        scale = self.scale(torch.cat([hidden, x], 1))
+        return torch.cat([self.mean(hidden) + self.line(x), scale], 1)
+
+
+def test_units_change_nothing_in_a_branching_network():
+    x, y, _ = houses(80)
+    x, y, kind = x.double(), y.double(), torch.arange(80) % 3
+    answers = []
+    for inputs, scale, offset in ((x, 1, 0), ((x - x.mean(0)) / x.std(0), 1e-5, -2)):
+        torch.manual_seed(0)
+        model = dubio.Model(Branching(), Normal("predicted")).double()
+        dubio.fit(model, (inputs, kind), y * scale + offset, steps=150, seed=0)
+        answers.append((model.predict((inputs, kind)).credible_interval() - offset) / scale)
+    torch.testing.assert_close(*answers, atol=10, rtol=0)
+
+
+def test_noise_does_not_collapse_onto_the_commonest_count():
+    x = torch.randn(1200, 5)
+    y = torch.poisson(0.2 * x[:, 0].exp())
+    model = dubio.Model(deep(2), Normal("predicted"))
+    dubio.fit(model, x[:200], y[:200])
+    predictive = model.predict(x[200:])
+    assert predictive.aleatoric_std.min() >= 12**-0.5
+    assert abs(predictive.mean.mean() - y.mean()) < 0.1

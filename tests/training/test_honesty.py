@@ -120,3 +120,20 @@ def test_options_that_would_be_ignored_are_refused():
         Normal("predicted", betta=0)
     with pytest.raises(ValueError, match="no beta"):
         LogNormal("predicted", beta=0.5)
+
+
+def test_a_tie_with_a_constant_is_reported_if_the_units_explain_it():
+    x = torch.randn(100, 3)
+    model = dubio.Model(nn.Sequential(nn.Threshold(1e9, 0), nn.Linear(3, 1)), Normal("learned"))
+    with pytest.warns(UserWarning, match="no better than a constant.*units of x"):
+        dubio.fit(model, 1000 * x, x.sum(1), steps=200)
+
+
+def test_an_ensemble_that_cannot_reach_a_large_noise_has_it_repaired(tmp_path):
+    x = 1000 * torch.randn(1300, 3)
+    y = 30 * x.sum(1) + 20_000 * torch.randn(1300)
+    model = dubio.ensemble(plain, Normal("predicted"))
+    dubio.fit(model, x[:300], y[:300])
+    model.save(tmp_path / "model")
+    model = dubio.load(tmp_path / "model", network=dubio.ensemble(plain, Normal("predicted")))
+    assert 0.85 < dubio.metrics.coverage(y[300:], model.predict(x[300:]).credible_interval()) < 0.96

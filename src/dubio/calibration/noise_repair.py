@@ -32,10 +32,12 @@ class NoiseRepair:
     def fit(cls, held_out: RegressionPredictive, y: Tensor, weights: Tensor) -> Self:
         """The power and factor under which `y` is likeliest, with no shared error."""
         spans = torch.stack([y, y], -1)
-        typical = _log_stds(held_out).mean((0, 1)).exp()
+        claimed = _log_stds(held_out).mean((0, 1)).exp()
+        # The search starts from the errors' size, since the claim can be wrong by any factor.
+        errors = (held_out.mixture.moments()[0].mean(0) - y).abs().mean(0)
         factors, scores = [], []
         for power in _POWERS:
-            start = typical ** (1 - power)
+            start = errors.where(errors > 0, claimed) / claimed**power
             flatter = _with_noise(held_out, y.new_tensor(power), start)
             factor = rescaling.fit_noise(flatter, spans, weights)
             log_probs = rescaling.with_noise(flatter, factor).mixture.log_prob(y).logsumexp(0)

@@ -104,6 +104,17 @@ class Likelihood(nn.Module, ABC):
         return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
 
 
+def _rounding_step(values: Tensor) -> Tensor:
+    """The step between values that mostly repeat, or else zero.
+
+    No noise is smaller than that of rounding. Without this floor, a likelihood can grow without
+    limit by predicting the commonest value with no noise at all.
+    """
+    distinct = values.unique()
+    repeats = 1 < len(distinct) <= len(values) / 2
+    return distinct.diff().min() if repeats else values.new_zeros(())
+
+
 class RegressionLikelihood(Likelihood):
     """A distribution of numbers, defined by `mixture`.
 
@@ -142,13 +153,14 @@ class RegressionLikelihood(Likelihood):
         return RegressionPredictive(mixture, self.target_map(), dtype=output.dtype)
 
     def _standard_units(self, y: Tensor, n_targets: int) -> tuple[Tensor, Tensor]:
-        """Each target's mean and spread. The floor under the scales follows the least spread."""
+        """Each target's mean and spread. The floor under the scales is set in these units too."""
         by_target = y.ndim <= 2 and y[0].numel() == n_targets
         columns = widened(y).reshape(-1, n_targets if by_target else 1)
         mean = columns.mean(0).expand(n_targets)
         std = columns.std(0, correction=0).expand(n_targets)
         std = std.where(std > 0, mean.abs().where(mean != 0, 1))
-        self.min_std = MIN_STD * float(std.min())
+        steps = torch.stack([_rounding_step(column) for column in columns.T])
+        self.min_std = float((MIN_STD * std).maximum(steps / 12**0.5).min())
         return mean, std
 
     def _split(self, output: Tensor, per_target: int) -> Tensor:

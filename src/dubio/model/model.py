@@ -276,7 +276,8 @@ class Model(nn.Module):
         if self.conformal is None:
             raise RuntimeError(
                 "the model is not calibrated since it was last trained: "
-                "call calibrate(x, y) on rows that training never saw"
+                "call calibrate(x, y) on rows that training never saw. For an interval without "
+                "a guarantee, use predict(x).credible_interval()"
             )
         return self.conformal
 
@@ -306,6 +307,7 @@ class Model(nn.Module):
 def restore_model(
     saved: saving.SavedModel, network: saving.Architecture | None, likelihood: Likelihood | None
 ) -> Model:
+    network = network.network if isinstance(network, Model) else network
     likelihood = saved.build_likelihood(likelihood)
     model = Model(
         saved.build_network(network), likelihood, draws=saved.draws, prior_std=saved.prior_std

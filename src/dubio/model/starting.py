@@ -1,7 +1,7 @@
 """Showing a network's layers their first rows, and their places in it."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,10 @@ from dubio.likelihoods.base import output_axis
 from dubio.nn import roles
 from dubio.nn.modes import hooked
 
+Placed = Sequence[roles.AdaptsToPlace]
+
+_NUDGE = 0.01  # Enough to change whatever depends on a weight, even in half precision.
+
 
 def start_from_data(
     network: nn.Module, likelihood: Likelihood, x: batches.Inputs, y: Tensor
@@ -19,9 +23,10 @@ def start_from_data(
     """The network must be in evaluation mode."""
     members = network.separate_networks() if isinstance(network, roles.Stacked) else ()
     for member in members or [network]:
-        placed = [layer for layer in member.modules() if isinstance(layer, roles.AdaptsToPlace)]
+        placed = [m for m in member.modules() if isinstance(m, roles.AdaptsToPlace) and m.adapts]
         if placed:
-            _tell_places(member, placed, likelihood, x, y)
+            _show_raw_inputs(member, placed, x)
+            _show_outputs(member, placed, likelihood, x, y)
 
     def begin(layer: roles.StartsFromData, inputs: tuple[Tensor]) -> None:
         noise = layer.start(inputs[0], likelihood.mean_targets(y))
@@ -35,30 +40,88 @@ def start_from_data(
             batches.call(network, x)
 
 
-def _tell_places(
-    network: nn.Module,
-    layers: Sequence[roles.AdaptsToPlace],
-    likelihood: Likelihood,
-    x: batches.Inputs,
-    y: Tensor,
+@torch.no_grad()
+def _show_raw_inputs(network: nn.Module, layers: Placed, x: batches.Inputs) -> None:
+    """A feature that does not change with the weights is still in the user's units."""
+    nudged: dict[roles.AdaptsToPlace, Tensor] = {}
+
+    def record(layer: roles.AdaptsToPlace, inputs: tuple[Tensor]) -> None:
+        nudged.setdefault(layer, _by_feature(layer, inputs[0]).clone())
+
+    def compare(layer: roles.AdaptsToPlace, inputs: tuple[Tensor]) -> None:
+        rows, other = _by_feature(layer, inputs[0]), nudged.pop(layer, None)
+        if other is not None and other.shape == rows.shape:
+            layer.take_inputs(rows, is_raw=(rows == other).all(0))
+
+    with _other_weights(network), hooked(layers, record, before=True):
+        batches.call(network, x)
+    with hooked(layers, compare, before=True):
+        batches.call(network, x)
+
+
+@contextmanager
+def _other_weights(network: nn.Module) -> Iterator[None]:
+    built = (weight for weight in network.parameters() if not nn.parameter.is_lazy(weight))
+    originals = {weight: weight.clone() for weight in built if weight.requires_grad}
+    try:
+        for weight in originals:
+            weight.mul_(1 + _NUDGE).add_(_NUDGE)
+        yield
+    finally:
+        for weight, original in originals.items():
+            weight.copy_(original)
+
+
+def _show_outputs(
+    network: nn.Module, layers: Placed, likelihood: Likelihood, x: batches.Inputs, y: Tensor
 ) -> None:
-    calls: list[tuple[roles.AdaptsToPlace, Tensor, Tensor]] = []
+    """Layers that give the output as it is, side by side or added up, take the targets' units."""
+    made: dict[roles.AdaptsToPlace, Tensor] = {}
 
     def record(layer: roles.AdaptsToPlace, inputs: tuple[Tensor], output: Tensor) -> None:
-        calls.append((layer, inputs[0], output))
+        made[layer] = output
 
-    with torch.enable_grad(), hooked(layers, record):
-        final = batches.call(network, batches.each(x, Tensor.detach))
-    for layer, inputs, output in calls:
-        is_output = isinstance(final, Tensor) and _same_values(final, output)
-        with torch.no_grad():
-            # What no trainable weight has touched is still in the user's units.
-            layer.take_place(None if inputs.requires_grad else inputs, is_output)
-            if is_output:
-                n_outputs = output.shape[output_axis(output[None]) - 1]
-                layer.take_units(partial(likelihood.adopt_units, y, n_outputs))
+    with torch.enable_grad():
+        with hooked(layers, record):
+            final = batches.call(network, x)
+        places, n_outputs = _places_in(final, made)
+    for layer in made:
+        layer.take_place(is_output=layer in places)
+    takers = {layer: place for layer, place in places.items() if layer.needs_units}
+    units = likelihood.adopt_units(y, n_outputs) if takers else None
+    if units is None:
+        return
+    level, gain, is_scale = (part.cpu().clone() for part in units)
+    for layer, place in reversed(takers.items()):
+        layer.take_units(roles.OutputUnits(level[place], gain[place], is_scale[place]))
+        # In a sum, only one term may bring the level, or rescale a raw scale.
+        level[place] = 0
+        gain[place] = gain[place].where(~is_scale[place], 1)
+        is_scale[place] = False
 
 
-def _same_values(first: Tensor, second: Tensor) -> bool:
-    """Whether one is the other, in any shape."""
-    return first.flatten().equal(second.flatten())
+def _places_in(
+    final: object, made: dict[roles.AdaptsToPlace, Tensor]
+) -> tuple[dict[roles.AdaptsToPlace, Tensor], int]:
+    """For each layer that gives outputs, which ones; and how many outputs there are.
+
+    Output k is given a gradient of k + 1. Only a path that changes nothing hands that back whole.
+    """
+    made = {layer: output for layer, output in made.items() if output.requires_grad}
+    if not (isinstance(final, Tensor) and final.requires_grad and made):
+        return {}, 0
+    final = final[:, None] if final.ndim == 1 else final
+    final = final[None].movedim(output_axis(final[None]), -1)
+    codes = torch.arange(1, final.shape[-1] + 1).to(final).expand_as(final)
+    gradients = torch.autograd.grad(final, list(made.values()), codes, materialize_grads=True)
+    places = {}
+    for layer, gradient in zip(made, gradients, strict=True):
+        rows = _by_feature(layer, gradient)
+        if (rows == rows[0].round().clamp(1, final.shape[-1])).all():
+            places[layer] = rows[0].long().cpu() - 1
+    return places, final.shape[-1]
+
+
+def _by_feature(layer: roles.AdaptsToPlace, values: Tensor) -> Tensor:
+    values = values.movedim(layer.feature_axis, -1)
+    return values.reshape(-1, values.shape[-1])

@@ -1,7 +1,7 @@
 """The roles that a layer can play. They are all that `Model` and `fit` know about layers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
 from torch import Tensor, nn
@@ -67,14 +67,24 @@ class OutputUnits(NamedTuple):
 
 
 class AdaptsToPlace(nn.Module, ABC):
-    """Is told before it trains whether it reads the raw inputs, and whether it gives the output."""
+    """If it `adapts`, it is told before it trains what it reads and whether it gives the output."""
+
+    adapts: bool
+    feature_axis: int
+
+    @property
+    @abstractmethod
+    def needs_units(self) -> bool: ...
 
     @abstractmethod
-    def take_place(self, raw_inputs: Tensor | None, is_output: bool) -> None: ...
+    def take_inputs(self, rows: Tensor, is_raw: Tensor) -> None:
+        """`rows` is `[N, features]`. Raw features are in the user's units."""
 
     @abstractmethod
-    def take_units(self, find: Callable[[], OutputUnits | None]) -> None:
-        """For a layer that gives the output. It calls `find` only if it can use the units."""
+    def take_place(self, is_output: bool) -> None: ...
+
+    @abstractmethod
+    def take_units(self, units: OutputUnits) -> None: ...
 
 
 class Wrapper(nn.Module):

@@ -26,7 +26,6 @@ class Units(nn.Module):
 
     def __init__(self, n_in: int, n_out: int, n_spatial: int = 0) -> None:
         super().__init__()
-        self.axis = -1 - n_spatial
         ins, outs = (n_in, *[1] * n_spatial), (n_out, *[1] * n_spatial)
         self.register_buffer("centre", torch.zeros(ins))
         self.register_buffer("spread", torch.ones(ins))
@@ -37,21 +36,22 @@ class Units(nn.Module):
         self.register_load_state_dict_post_hook(_note_steps)  # type: ignore[no-untyped-call]
         _note_steps(self)
 
-    def fit_inputs(self, x: Tensor, centred: bool) -> None:
-        rows = x.detach().movedim(self.axis, -1).reshape(-1, len(self.centre)).to(self.centre)
+    def fit_inputs(self, rows: Tensor, is_raw: Tensor, centred: bool) -> None:
+        rows = rows.to(self.centre)
         centre = rows.mean(0) if centred else torch.zeros_like(rows[0])
         reach = (rows - centre).abs().amax(0)
         spread = ((rows - centre) / reach).square().mean(0).sqrt().clamp(min=1 / _MAX_DEVIATIONS)
         # Rounding leaves a constant column a tiny spread, so it takes its own size instead.
         constant = (rows == rows[0]).all(0) & centred | (reach == 0)
         fallback = centre.abs().where(centre != 0, 1)
-        self.centre.copy_(centre.view_as(self.centre))
-        self.spread.copy_(fallback.where(constant, spread * reach).view_as(self.spread))
+        spread = fallback.where(constant, spread * reach)
+        self.centre.copy_(centre.where(is_raw, 0).view_as(self.centre))
+        self.spread.copy_(spread.where(is_raw, 1).view_as(self.spread))
         _note_steps(self)
 
     def fit_outputs(self, units: OutputUnits) -> None:
         for own, given in zip((self.level, self.gain, self.is_scale), units, strict=True):
-            own.copy_(given.view_as(own))
+            own.copy_(given.to(own.dtype).view_as(own))
         _note_steps(self)
 
     def standardised(self, x: Tensor) -> Tensor:

@@ -43,28 +43,31 @@ class _Variational(RandomLayer, AdaptsToPlace):
     ) -> None:
         super().__init__()
         self.has_bias = has_bias
-        self.default_prior = prior == "auto"
-        self.posterior = posterior_from(posterior, start, limited=self.default_prior)
+        self.adapts = prior == "auto"
+        self.posterior = posterior_from(posterior, start, limited=self.adapts)
         self.prior = WeightPrior(prior, start, has_bias)
-        self.units = units if self.default_prior else None
-        self.take_place(None, is_output=start.shape[-2:].numel() <= _MAX_NARROW_WEIGHTS)
+        self.units = units if self.adapts else None
+        self.take_place(is_output=start.shape[-2:].numel() <= _MAX_NARROW_WEIGHTS)
 
-    def take_place(self, raw_inputs: Tensor | None, is_output: bool) -> None:
+    @property
+    def needs_units(self) -> bool:
+        return self.units is not None and not self.units.is_settled
+
+    def take_inputs(self, rows: Tensor, is_raw: Tensor) -> None:
+        if self.units is not None and self.needs_units:
+            self.units.fit_inputs(rows, is_raw, centred=self.has_bias)
+
+    def take_place(self, is_output: bool) -> None:
         n_out = self.posterior.shape[-1]
-        # One of several heads cannot be told from a hidden layer, except by its few outputs.
+        # A head that is followed by a function is told from a hidden layer by its few outputs.
         self.prior.is_hidden = not is_output and n_out > 2
-        if self.units is not None and self.units.is_settled:
-            return
-        if isinstance(self.posterior, Gaussian) and self.default_prior:
+        if isinstance(self.posterior, Gaussian) and self.adapts:
             noise = _MAX_NOISE * max(USUAL_WIDTH / n_out, 1) ** 0.5
             self.posterior.limit_noise(noise if self.prior.is_hidden else math.inf)
-        if self.units is not None and raw_inputs is not None:
-            self.units.fit_inputs(raw_inputs, centred=self.has_bias)
 
-    def take_units(self, find: Callable[[], OutputUnits | None]) -> None:
-        if self.units is not None and not self.units.is_settled and (found := find()):
-            level = found.level if self.has_bias else torch.zeros_like(found.level)
-            self.units.fit_outputs(found._replace(level=level))
+    def take_units(self, units: OutputUnits) -> None:
+        assert self.units is not None
+        self.units.fit_outputs(units)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.units is None:
@@ -117,6 +120,8 @@ class DenseVariational(_Variational):
         members: Stack this many mean-field layers, for input `[members, N, n_in]`.
     """
 
+    feature_axis = -1
+
     def __init__(
         self,
         n_in: int,
@@ -152,6 +157,8 @@ class DenseVariational(_Variational):
 
 class Conv2dVariational(_Variational):
     """`nn.Conv2d` with a posterior over its weights. Other options are that layer's."""
+
+    feature_axis = -3
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from dubio.training.data import Batch
 
 # A model of pure noise is about as good as a constant, so a fit must be clearly worse.
 _WORSE_BY, _STANDARD_ERRORS = 0.1, 2
+_TIED_WITHIN = 0.01  # A tie is reported only when the units explain it.
 _MAX_ROWS, _DRAWS = 512, 16  # More would detect smaller failures, at the cost of predicting them.
 _USUAL_SIZES = (0.02, 30)  # Values outside these are far from what layers are initialised for.
 
@@ -27,13 +28,18 @@ def warn_if_worse_than_constant(model: Model, sample: Batch) -> None:
         weight = in_float64(weight).reshape(len(y), -1).mean(1)
         own, constant = own * weight, constant * weight
     margin = _STANDARD_ERRORS * (own - constant).std(correction=0) / len(y) ** 0.5
-    if (own - constant).mean() > margin.maximum(_WORSE_BY * constant.mean()) and constant.any():
-        warnings.warn(
-            "the fit is worse than a constant: its error on the training rows is "
-            f"{own.mean() / constant.mean():.3g} times as large, so do not use its predictions. "
-            + _likely_cause(x, model.likelihood.mean_targets(y)),
-            stacklevel=4,
-        )
+    if not constant.any():
+        return
+    ratio = own.mean() / constant.mean()
+    units = _unusual_units(x, model.likelihood.mean_targets(y))
+    if (own - constant).mean() > margin and ratio > 1 + _WORSE_BY:
+        finding = f"worse than a constant, with {ratio:.3g} times its error on the training rows"
+    elif units is not None and ratio > 1 - _TIED_WITHIN:
+        finding = "no better than a constant"
+    else:
+        return
+    cause = units or "the learning rate: try a smaller or larger lr, or more steps"
+    warnings.warn(f"the fit is {finding}. The likely cause is {cause}", stacklevel=4)
 
 
 def _losses(predictive: Predictive, y: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -54,15 +60,14 @@ def _losses(predictive: Predictive, y: Tensor) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def _likely_cause(x: batches.Inputs, targets: Tensor | None) -> str:
+def _unusual_units(x: batches.Inputs, targets: Tensor | None) -> str | None:
     low, high = _USUAL_SIZES
-    for name, values in (("y", targets), ("x", batches.first(x))):
+    found = []
+    for name, values in (("x", batches.first(x)), ("y", targets)):
         if values is None or not (values.is_floating_point() or name == "y"):
             continue
         size = float(in_float64(values).square().mean(0).max().sqrt())
         if not low <= size <= high:
-            return (
-                f"The likely cause is the units of {name}, whose values are of size {size:.3g}: "
-                "subtract each column's mean, and divide by its standard deviation"
-            )
-    return "The likely cause is the learning rate: try a smaller or larger lr, or more steps"
+            found.append(f"{name} (of size {size:.3g})")
+    advice = "subtract each column's mean, and divide by its standard deviation"
+    return f"the units of {' and '.join(found)}: {advice}" if found else None
