@@ -10,9 +10,9 @@ from unittest import mock
 
 import pandas as pd
 import torch
-from harness import chosen, fastest, mean_of, report, run
+from harness import chosen, mean_of, report, run
 from torch import nn
-from trained import SETTINGS, fashion, fashion_images, forward_pass, train, two_convolutions
+from trained import SETTINGS, fashion, fashion_images, train, two_convolutions
 
 import dubio
 from dubio import adversarial, metrics
@@ -141,19 +141,5 @@ def aurocs(score, usual, strange):
     return {kind: metrics.auroc(usual_scores, score(x)) for kind, x in strange.items()}
 
 
-def speed(options):
-    """Seconds to fit, and as a multiple of one plain forward pass."""
-    rows = {}
-    for name in chosen(["small_resnet", "fashion"], options):
-        setting = SETTINGS[name](options.data)
-        loader = setting.loader()
-        forward = fastest(partial(forward_pass, setting.network, loader), 5)
-        rows[f"{name}, forward pass"] = {"s": forward, "passes": 1.0}
-        for kind in (dubio.Detector, dubio.Mahalanobis):
-            seconds = fastest(partial(kind(setting.network).fit, loader), 5)
-            rows[f"{name}, {kind.__name__}"] = {"s": seconds, "passes": seconds / forward}
-    report(rows)
-
-
 if __name__ == "__main__":
-    run([test, validation, attacks, speed])
+    run([test, validation, attacks])

@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from itertools import product
 
+import pandas as pd
 import torch
 from harness import chosen, fastest, report, run, timed
 from torch import nn
@@ -46,14 +47,22 @@ def sam(options):
 
 
 def passes(options):
-    """Seconds for the default `laplace`, and as a multiple of one plain forward pass."""
+    """Each fit as a multiple of one plain forward pass. They take turns, nine times over."""
     rows = {}
-    for build in (small_resnet, fashion):
+    layouts = {"default": torch.contiguous_format, "channels last": torch.channels_last}
+    for build, layout in product([small_resnet, fashion], layouts):
         setting = build(options.data)
-        network, loader = setting.network, setting.loader()
-        forward = fastest(partial(forward_pass, network, loader), 5)
-        seconds = fastest(partial(dubio.laplace, network, Categorical(), loader), 5)
-        rows[build.__name__] = {"s": seconds, "passes": seconds / forward}
+        network, loader = setting.network.to(memory_format=layouts[layout]), setting.loader()
+        jobs = {
+            "forward pass": partial(forward_pass, network, loader),
+            "laplace": partial(dubio.laplace, network, Categorical(), loader),
+            "Detector": partial(dubio.Detector(network).fit, loader),
+            "Mahalanobis": partial(dubio.Mahalanobis(network).fit, loader),
+        }
+        turns = [{name: timed(job)[1] for name, job in jobs.items()} for _ in range(9)]
+        seconds = pd.DataFrame(turns).median()
+        forward = seconds.pop("forward pass")
+        rows[f"{build.__name__}, {layout}"] = {"forward pass, s": forward, **(seconds / forward)}
     report(rows)
 
 

@@ -4,8 +4,9 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
+from types import FunctionType, MethodType
 from typing import Any, TypeAlias
 
 import torch
@@ -134,10 +135,18 @@ def _arguments(network: nn.Module, x: Inputs) -> tuple[tuple[Inputs, ...], Mappi
 
 
 def _signature(network: nn.Module) -> inspect.Signature:
+    forward = unwrapped(network).forward
+    if isinstance(forward, MethodType) and isinstance(forward.__func__, FunctionType):
+        return _method_signature(forward.__func__)
     try:
-        return inspect.signature(unwrapped(network).forward)
+        return inspect.signature(forward)
     except ValueError:  # A traced network has none.
         return inspect.Signature()
+
+
+@lru_cache  # Reading it can take as long as a small network takes on a batch.
+def _method_signature(function: FunctionType) -> inspect.Signature:
+    return inspect.signature(MethodType(function, object()))
 
 
 def _takes_apart(network: nn.Module, x: Sequence[object]) -> bool:

@@ -1,8 +1,9 @@
 """Laplace's method on a trained network, linearised (MacKay 1992; Immer et al. 2021)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Self
 
 import torch
@@ -16,7 +17,7 @@ from dubio._base.randomness import new_generator
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, LastLayerSums, Loader, Sums
 from dubio.inference.noise import with_fitted_scale
-from dubio.inference.probing import features_and_output, last_linear, run, watch
+from dubio.inference.probing import last_layer_reader, last_linear, run, watch
 from dubio.likelihoods import Categorical, Likelihood, Normal
 from dubio.model import Model
 from dubio.nn.roles import Options, Wrapper
@@ -54,7 +55,7 @@ class Linearised(Wrapper):
 
     def forward(self, x: batches.Inputs) -> Latent:
         if self.layer is not None:
-            features, output = features_and_output(self.network, self.layer, x)
+            features, output = last_layer_reader(self.network, self.layer)(x)
             return last_layer_belief(self.curvatures[0], self.prior_precision, features, output)
         parts = [_belief(out, self._whitened(j)) for out, j in curvature.jacobians(self.network, x)]
         joined = Latent.cat(parts)
@@ -243,29 +244,30 @@ class _Sample:
 def _last_layer(
     model: Model, loader: Loader, structure: str, errors: _Errors, sample: _Sample
 ) -> Linearised:
-    name = sums = None
-    waiting: list[tuple[Tensor, Tensor]] = []
-
-    def flush(sums: LastLayerSums) -> None:
-        features, output = (torch.cat(parts) for parts in zip(*waiting, strict=True))
-        sums.add(features, model.likelihood.information(output))
-        waiting.clear()
-
-    for x, y in batches.pairs(loader):
-        name = _checked_last_layer(model, x) if name is None else name
-        features, output = features_and_output(model.network, name, x)
+    pairs = batches.pairs(loader)
+    first = next(pairs)
+    name = _checked_last_layer(model, first[0])
+    read = last_layer_reader(model.network, name)
+    sums = None
+    for features, output, y in _joined((*read(x), y) for x, y in chain([first], pairs)):
         sums = sums or LastLayerSums(structure, output.shape[1], features.shape[1])
+        sums.add(features, model.likelihood.information(output))
         if errors.needed:
             errors.add(output, y)
         sample.add((features, output), y)
-        waiting.append((features, output))
-        if len(waiting) * len(output) >= _ROWS_PER_PRODUCT:
-            flush(sums)
-    if sums is None:
-        raise ValueError("the loader gives no batches")
-    if waiting:
-        flush(sums)
+    assert sums is not None
     return Linearised(model.network, name, [sums.block()])
+
+
+def _joined(parts: Iterable[tuple[Tensor, ...]]) -> Iterator[list[Tensor]]:
+    """Small batches joined, which hides the cost of each operation on them."""
+    waiting: list[tuple[Tensor, ...]] = []
+    for part in parts:
+        if len(waiting) * len(part[0]) >= _ROWS_PER_PRODUCT:
+            yield [torch.cat(own) for own in zip(*waiting, strict=True)]
+            waiting = []
+        waiting.append(part)
+    yield [torch.cat(own) for own in zip(*waiting, strict=True)]
 
 
 def _checked_last_layer(model: Model, x: batches.Inputs) -> str:
