@@ -127,3 +127,10 @@ def test_noise_does_not_collapse_onto_the_commonest_count():
     predictive = model.predict(x[200:])
     assert predictive.aleatoric_std.min() >= 12**-0.5
     assert abs(predictive.mean.mean() - y.mean()) < 0.1
+
+
+def test_a_lazy_layer_before_a_variational_one_gets_its_first_weights():
+    x, lazy = torch.randn(20, 5), nn.LazyLinear(4)
+    model = dubio.Model(nn.Sequential(lazy, DenseVariational(4, 2)), Normal("predicted"))
+    dubio.fit(model, x, x[:, 0], steps=1, lr=1e-9)
+    assert 0.1 < lazy.weight.abs().median() < 5**-0.5

@@ -5,12 +5,13 @@ import warnings
 import pytest
 import scipy
 import torch
-from torch import nn
+from sklearn.datasets import load_digits
+from torch import distributions, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dubio
 from dubio.likelihoods import Categorical, Laplace, LogNormal, Normal
-from dubio.nn import DenseVariational, StackedLinear
+from dubio.nn import DenseVariational, DistributionLambda, StackedLinear
 
 
 def plain(n_inputs=3):
@@ -137,3 +138,60 @@ def test_an_ensemble_that_cannot_reach_a_large_noise_has_it_repaired(tmp_path):
     model.save(tmp_path / "model")
     model = dubio.load(tmp_path / "model", network=dubio.ensemble(plain, Normal("predicted")))
     assert 0.85 < dubio.metrics.coverage(y[300:], model.predict(x[300:]).credible_interval()) < 0.96
+
+
+class OverTime(nn.Module):
+    def __init__(self, axis):
+        super().__init__()
+        self.axis, self.layer = axis, nn.Linear(3, 2)
+
+    def forward(self, steps):
+        return self.layer(steps.mean(self.axis))
+
+
+def ending_in(make):
+    return dubio.Model(nn.Sequential(nn.Linear(3, 3), DistributionLambda(make)))
+
+
+ODD_BATCHES = {
+    "padded": lambda x, y: (
+        dubio.Model(OverTime(1), Categorical()),
+        [(x[:, None].expand(-1, length, -1), y) for length in (2, 5)],
+    ),
+    "time first": lambda x, y: (dubio.Model(OverTime(0), Categorical()), [(x[None], y)] * 2),
+    "arrays": lambda x, y: (dubio.Model(plain(), Categorical()), [(x.numpy(), y.numpy())] * 2),
+    "pixels": lambda x, y: (
+        dubio.Model(nn.Conv2d(3, 2, 1), Categorical()),
+        [(x[..., None, None].expand(-1, -1, 4, 4), y[:, None, None].expand(-1, 4, 4))],
+    ),
+    "one hot": lambda x, y: (
+        ending_in(lambda t: distributions.OneHotCategorical(logits=t)),
+        [(x, torch.eye(3)[y])],
+    ),
+    "no mean": lambda x, y: (ending_in(lambda t: distributions.Cauchy(t, 1.0)), [(x, x)]),
+}
+
+
+@pytest.mark.parametrize("name", ODD_BATCHES)
+def test_a_good_fit_to_odd_batches_passes_in_silence(name):
+    x = torch.randn(40, 3)
+    model, loader = ODD_BATCHES[name](x, (x[:, 0] > 0).long())
+    history = dubio.fit(model, loader, steps=150)
+    assert history.loss[-1] < history.loss[0]
+
+
+def test_ordinary_layers_before_a_variational_one_are_stopped_early():
+    x, y = torch.randn(100, 3), torch.randn(100)
+    mixed = nn.Sequential(nn.Linear(3, 40), nn.SiLU(), DenseVariational(40, 2))
+    assert dubio.fit(dubio.Model(mixed, Normal("predicted")), x, y).validation_loss
+    assert variational(3, 40).n_free_weights == 0
+
+
+def test_a_variational_copy_of_an_untrained_classifier_is_not_timid():
+    pixels, labels = load_digits(return_X_y=True)
+    order = torch.randperm(len(labels))
+    x, y = torch.tensor(pixels / 16).float()[order], torch.tensor(labels)[order]
+    network = nn.Sequential(nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10))
+    model = dubio.Model(dubio.nn.variational(network), Categorical())
+    dubio.fit(model, x[:600], y[:600])
+    assert dubio.metrics.nll(y[600:], model.predict(x[600:])) < 0.26

@@ -85,9 +85,14 @@ class Model(nn.Module):
         )
 
     @property
-    def resists_overfitting(self) -> bool:
-        """Whether its KL penalty does the work of early stopping."""
-        return bool(self._penalised)
+    def n_free_weights(self) -> int:
+        """How many trainable weights could fit the noise, since no KL penalty holds them back."""
+        free = {weight for weight in self.parameters() if weight.requires_grad}
+        if self._penalised:
+            owners = (layer for layer in self._penalised if isinstance(layer, nn.Module))
+            held = {weight for layer in owners for weight in layer.parameters()}
+            free = {weight for weight in free - held if weight.ndim > 1}
+        return sum(weight.numel() for weight in free)
 
     @property
     def is_plain(self) -> bool:
@@ -284,6 +289,10 @@ class Model(nn.Module):
     def check_targets(self, x: Inputs, y: Tensor) -> None:
         """Refuse outcomes that the likelihood cannot give. One row of `x` is enough."""
         check_finite("y", y)
+        if any(map(nn.parameter.is_lazy, self.parameters())):
+            # A lazy layer that is built among many draws at once never gets its first weights.
+            with torch.no_grad(), in_mode(self, training=False):
+                self(batches.moved(batches.take(x, slice(2)), self.anchor()))
         raw = mean_of(self._checked(self.opinions(2), batches.take(x, slice(2))))
         self.likelihood.check_support(raw, y)
         self.likelihood.check_targets(y, raw.shape[output_axis(raw)])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
-from dubio.likelihoods import Likelihood
+from dubio.likelihoods import Categorical, Likelihood
 from dubio.likelihoods.base import output_axis
 from dubio.nn import roles
 from dubio.nn.modes import hooked
@@ -86,7 +86,7 @@ def _show_outputs(
             final = batches.call(network, x)
         places, n_outputs = _places_in(final, made)
     for layer in made:
-        layer.take_place(is_output=layer in places)
+        layer.take_place(layer in places, isinstance(likelihood, Categorical))
     takers = {layer: place for layer, place in places.items() if layer.needs_units}
     units = likelihood.adopt_units(y, n_outputs) if takers else None
     if units is None:

@@ -57,10 +57,11 @@ class _Variational(RandomLayer, AdaptsToPlace):
         if self.units is not None and self.needs_units:
             self.units.fit_inputs(rows, is_raw, centred=self.has_bias)
 
-    def take_place(self, is_output: bool) -> None:
+    def take_place(self, is_output: bool, classifies: bool = False) -> None:
         n_out = self.posterior.shape[-1]
         # A head that is followed by a function is told from a hidden layer by its few outputs.
         self.prior.is_hidden = not is_output and n_out > 2
+        self.prior.classifies = classifies
         if isinstance(self.posterior, Gaussian) and self.adapts:
             noise = _MAX_NOISE * max(USUAL_WIDTH / n_out, 1) ** 0.5
             self.posterior.limit_noise(noise if self.prior.is_hidden else math.inf)

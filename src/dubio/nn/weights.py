@@ -21,6 +21,8 @@ _MAX_OWN_DRAWS = 1 << 18  # Rows times weights. A draw for each row lowers the g
 _IMAGINED_WEIGHTS = 2  # More hold a learned prior's variance nearer to its typical size.
 _HIDDEN_GAIN = 1.5  # A larger prior allows sharper functions, and fits more of the noise.
 USUAL_WIDTH = 50  # The defaults are stated for a layer of this many units, and scaled for others.
+# Logits are larger than a standardised target. Narrower priors make a classifier timid.
+_CLASSIFIER_GAIN, _LOGIT_SIZE = 4.0, 7.0
 _BIAS_STD = 3.0  # In standard units or logits, it is wide enough for any usual offset.
 # Starting noise: more widens sooner, and less fits the mean first. Large layers learn more slowly.
 _SMALL_STD, _LARGE_STD = 0.05, 0.15
@@ -228,6 +230,7 @@ class WeightPrior(WeightDistribution):
         self.kind = None if callable(kind) else kind
         self.has_bias = has_bias
         self.is_hidden = False
+        self.classifies = False
         self.register_buffer("centre", start.clone() if kind == "auto" else None)
 
     def divergence_of(self, posterior: WeightPosterior) -> Tensor:
@@ -254,10 +257,12 @@ class WeightPrior(WeightDistribution):
         if self.kind == "learned":
             return _learned(squares.flatten(-2)[..., None], 1.0)
         if self.is_hidden:
-            return _fixed(squares, _HIDDEN_GAIN / fan_in**0.5)
+            gain = _CLASSIFIER_GAIN if self.classifies else _HIDDEN_GAIN
+            return _fixed(squares, gain / fan_in**0.5)
         weights, biases = squares.tensor_split([fan_in], -2)
         imagined = _IMAGINED_WEIGHTS * max(fan_in / USUAL_WIDTH, 1)
-        total = _learned(weights, fan_in**-0.5, imagined)
+        size = _LOGIT_SIZE if self.classifies else 1
+        total = _learned(weights, size * fan_in**-0.5, imagined)
         return total + _learned(biases, _BIAS_STD) if self.has_bias else total
 
 

@@ -144,11 +144,9 @@ def fit(
             history = run.train(score, advance, partial(run.save, path, seed))
         if out_of_bag is not None:
             model.noise_repair = out_of_bag.noise_repair(model)
-        if (
-            history.steps[-1] >= _MIN_STEPS_TO_JUDGE
-            and time_limit is None
-            and not callable(validation)
-        ):
+        # A fit with its own clock or score answers to those.
+        is_ordinary = time_limit is None and not callable(validation)
+        if is_ordinary and history.steps[-1] >= _MIN_STEPS_TO_JUDGE:
             warn_if_worse_than_constant(model, stream.sample())
     if path is not None:
         path.unlink()
@@ -172,9 +170,9 @@ def _frozen_normalisers(model: Model) -> list[torch.nn.Module]:
 
 def _share_to_hold_out(model: Model, rows: Source) -> float | None:
     """A model that could fit the noise is stopped early. One with a full prior needs no help."""
-    weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    weights = model.n_free_weights
     safe_weights = max(rows.n_rows // _SAFE_ROWS_PER_WEIGHT, _SAFE_WEIGHTS)
-    if model.resists_overfitting or weights <= safe_weights:
+    if weights <= safe_weights:
         return None
     if rows.n_rows < _MIN_ROWS_TO_SPLIT or not rows.can_split:
         warnings.warn(

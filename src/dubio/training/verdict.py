@@ -2,8 +2,8 @@
 
 import warnings
 
-import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from dubio._base import batches
 from dubio._base.linalg import in_float64
@@ -19,7 +19,7 @@ _USUAL_SIZES = (0.02, 30)  # Values outside these are far from what layers are i
 
 
 def warn_if_worse_than_constant(model: Model, sample: Batch) -> None:
-    x, y, weight = sample.take(slice(_MAX_ROWS))
+    x, y, weight = sample.take(slice(_MAX_ROWS)) if len(sample.y) > _MAX_ROWS else sample
     losses = _losses(model.predictive(model.opinions(_DRAWS)(x)), y)
     if losses is None:
         return
@@ -30,7 +30,7 @@ def warn_if_worse_than_constant(model: Model, sample: Batch) -> None:
     margin = _STANDARD_ERRORS * (own - constant).std(correction=0) / len(y) ** 0.5
     if not constant.any():
         return
-    ratio = own.mean() / constant.mean()
+    ratio = _ratio((own, constant))
     units = _unusual_units(x, model.likelihood.mean_targets(y))
     if (own - constant).mean() > margin and ratio > 1 + _WORSE_BY:
         finding = f"worse than a constant, with {ratio:.3g} times its error on the training rows"
@@ -45,19 +45,26 @@ def warn_if_worse_than_constant(model: Model, sample: Batch) -> None:
 def _losses(predictive: Predictive, y: Tensor) -> tuple[Tensor, Tensor] | None:
     """Each row's error under the model, and under the best constant."""
     if isinstance(predictive, ClassPredictive):
-        positions = predictive.positions(y)
-        probs = predictive.probs
-        observed = positions[..., None] == torch.arange(probs.shape[-1], device=probs.device)
+        probs = predictive.logits.softmax(-1).mean(0)
+        observed = (
+            y if y.shape == probs.shape else one_hot(predictive.positions(y), probs.shape[-1])
+        )
         observed = observed.to(probs)
         return (probs - observed).square(), (observed.mean(0) - observed).square()
     if isinstance(predictive, RegressionPredictive):
         y = predictive.outcomes(y)
-        # A likelihood may aim at the mean or at the median, so the kinder measure counts.
-        errors = predictive.mean - y
-        squared = errors.square(), (y.mean(0) - y).square()
-        absolute = errors.abs(), (y.median(0).values - y).abs()
-        return min(squared, absolute, key=lambda pair: float(pair[0].mean() / pair[1].mean()))
+        squared = (predictive.mean - y).square(), (y.mean(0) - y).square()
+        if _ratio(squared) < 1 - _TIED_WITHIN:
+            return squared
+        # A likelihood with heavy tails aims at the median, so the kinder measure counts.
+        absolute = (predictive.quantile(0.5) - y).abs(), (y.median(0).values - y).abs()
+        return squared if _ratio(squared) < _ratio(absolute) else absolute
     return None
+
+
+def _ratio(losses: tuple[Tensor, Tensor]) -> float:
+    own, constant = losses
+    return float(own.mean() / constant.mean())
 
 
 def _unusual_units(x: batches.Inputs, targets: Tensor | None) -> str | None:
