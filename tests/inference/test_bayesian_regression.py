@@ -148,12 +148,14 @@ def test_diagnostics_of_an_autoregression():
 
 @pytest.mark.parametrize("batch_size", [16, 1600])
 def test_epistemic_std_falls_with_rows_whatever_the_batch(batch_size):
-    stds = []
-    for n in (100, 1600):
+    def fitted_std(n):
         x = torch.randn(n, 1)
         model = dubio.Model(DenseVariational(1, 1), Normal(0.1))
         dubio.fit(model, x, 2 * x + 1 + 0.1 * torch.randn(n, 1), batch_size=batch_size, steps=2000)
-        stds.append(model.predict(torch.zeros(1, 1)).epistemic_std.item())
+        return model.predict(torch.zeros(1, 1)).epistemic_std.item()
+
+    # With small batches, one fit's standard deviation is off by about a seventh, either way.
+    stds = [sum(fitted_std(n) for _ in range(3)) / 3 for n in (100, 1600)]
     assert stds == pytest.approx([0.01, 0.0025], rel=0.25)
 
 
