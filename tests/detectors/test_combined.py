@@ -11,7 +11,7 @@ from pretend_device import second_device
 from torch import nn
 
 import dubio
-from dubio.detectors.training_rows import Reservoir
+from dubio.detectors.reading.training_rows import Reservoir
 from dubio.metrics import auroc
 
 

@@ -17,7 +17,7 @@ from dubio._base.batches import Inputs
 from dubio._base.checks import check_finite, check_level
 from dubio._base.output import PathLike
 from dubio.calibration.conformal import conformal_quantile
-from dubio.detectors.fingerprint import check_fingerprint, fingerprint
+from dubio.detectors.reading.fingerprint import check_fingerprint, fingerprint
 from dubio.storage import storable
 
 Data = Inputs | Iterable[object]

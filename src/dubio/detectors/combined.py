@@ -13,11 +13,11 @@ from dubio._base.batches import Inputs
 from dubio._base.distributed import check_same_model, join, world_size
 from dubio._base.randomness import new_generator
 from dubio.detectors.base import BaseDetector, Data, check_count
-from dubio.detectors.features import Layers, Reader, layer_names
 from dubio.detectors.gaussians import MIN_EMBEDDING_WIDTH, NETWORK_SHRINKAGE, Lengths, Shrinkage
-from dubio.detectors.moments import Moments, gathered
 from dubio.detectors.panel import Panel
-from dubio.detectors.training_rows import Batch, Reservoir, read_batches
+from dubio.detectors.reading.features import Layers, Reader, layer_names
+from dubio.detectors.reading.moments import Moments, gathered
+from dubio.detectors.reading.training_rows import Batch, Reservoir, read_batches
 from dubio.storage import storable
 
 _MIN_ROWS = 3  # One to hold out, and two to have a spread.

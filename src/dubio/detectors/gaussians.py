@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from dubio._base.linalg import cholesky, eye_like, solve_lower
-from dubio.detectors.moments import Moments
+from dubio.detectors.reading.moments import Moments
 from dubio.storage import storable
 
 # A vector's direction says more than its length only when it is wide, as an embedding is. Narrow

@@ -9,7 +9,7 @@ from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.linalg import in_float64
 from dubio.detectors.base import BaseDetector, Data
-from dubio.detectors.features import as_rows, only_tensor
+from dubio.detectors.reading.features import as_rows, only_tensor
 from dubio.inference.probing import run
 from dubio.model.logits import check_logits
 

@@ -12,7 +12,6 @@ from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.distributed import check_same_model
 from dubio.detectors.base import BaseDetector, Data
-from dubio.detectors.features import Layers, Reader, layer_names
 from dubio.detectors.gaussians import (
     MIN_EMBEDDING_WIDTH,
     NETWORK_SHRINKAGE,
@@ -20,8 +19,9 @@ from dubio.detectors.gaussians import (
     Lengths,
     Shrinkage,
 )
-from dubio.detectors.moments import Moments
-from dubio.detectors.training_rows import read_batches
+from dubio.detectors.reading.features import Layers, Reader, layer_names
+from dubio.detectors.reading.moments import Moments
+from dubio.detectors.reading.training_rows import read_batches
 from dubio.storage import storable
 
 # More relative weight finds inputs between the classes, and more plain weight those far from all.

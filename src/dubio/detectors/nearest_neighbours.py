@@ -12,9 +12,9 @@ from dubio._base.batches import Inputs
 from dubio._base.checks import check_finite
 from dubio._base.neighbours import nearest
 from dubio.detectors.base import BaseDetector, Data, check_count
-from dubio.detectors.features import Layers, Reader, layer_names
 from dubio.detectors.gaussians import check_width
-from dubio.detectors.training_rows import Reservoir, read_batches
+from dubio.detectors.reading.features import Layers, Reader, layer_names
+from dubio.detectors.reading.training_rows import Reservoir, read_batches
 from dubio.storage import storable
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dubio.detectors.gaussians import Gaussians, Lengths, Shrinkage
 from dubio.detectors.logits import for_each_class
-from dubio.detectors.moments import Moments
 from dubio.detectors.nearest_neighbours import StoredRows
+from dubio.detectors.reading.moments import Moments
 from dubio.storage import storable
 
 # A later neighbour is less noisy, but in a small class it belongs to another class.

@@ -15,7 +15,7 @@ from dubio._base.randomness import private_randomness
 from dubio.likelihoods import Categorical
 from dubio.model import Model
 from dubio.nn import DenseVariational, MCDropout, Stacked, StackedLinear
-from dubio.nn.weights import Gaussian
+from dubio.nn.bayesian.weights import Gaussian
 from dubio.storage import ModuleState, storable
 from dubio.tabular.features.layout import Layout
 

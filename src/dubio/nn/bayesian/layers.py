@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from dubio._base.randomness import private_randomness
 from dubio.nn import context
+from dubio.nn.bayesian.units import Units
+from dubio.nn.bayesian.weights import USUAL_WIDTH, Factory, Gaussian, WeightPrior, posterior_from
 from dubio.nn.roles import AdaptsToPlace, OutputUnits, RandomLayer
-from dubio.nn.units import Units
-from dubio.nn.weights import USUAL_WIDTH, Factory, Gaussian, WeightPrior, posterior_from
 
 PriorChoice = str | float | Factory
 

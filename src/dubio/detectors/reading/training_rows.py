@@ -15,7 +15,7 @@ from dubio._base.checks import as_tensor
 from dubio._base.linalg import in_float64
 from dubio._base.randomness import new_generator
 from dubio.detectors.base import BATCH_ROWS, Data
-from dubio.detectors.features import Reader
+from dubio.detectors.reading.features import Reader
 
 # Batches' features are joined up to this many rows. More hide the cost of each small operation,
 # and take more memory.

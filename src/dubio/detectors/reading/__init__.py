@@ -1,0 +1,1 @@
+"""What detectors read from a network and its training rows."""

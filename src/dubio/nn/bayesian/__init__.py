@@ -1,0 +1,1 @@
+"""Variational layers, with their priors, posteriors and units."""
