@@ -131,3 +131,16 @@ def test_opinions_average_exactly_to_the_probabilities(n_classes, spread, sweeps
     log_probs = (10 * torch.randn(7, n_classes)).log_softmax(1)
     opinions = with_mean(spread * torch.randn(16, 7, n_classes), log_probs, sweeps)
     torch.testing.assert_close(opinions.softmax(-1).mean(0), log_probs.exp(), atol=1e-6, rtol=1e-4)
+
+
+def test_fresh_rows_repair_an_overconfident_network_and_keep_its_classes():
+    network, loader, x, y = trained_head(2, 300, 200, 8)
+    network.weight *= 10
+    network.bias *= 10
+    model = dubio.laplace(network, Categorical(), loader)
+    once = model.calibrate(x[:600], y[:600], temperature=True).predict(x[600:])
+    logits = network(x[600:])
+    assert once.probs.argmax(1).equal(logits.argmax(1))
+    assert dubio.metrics.nll(y[600:], once) < 0.6 * nn.functional.cross_entropy(logits, y[600:])
+    twice = model.calibrate(x[:600], y[:600], temperature=True).predict(x[600:])
+    assert twice.probs.equal(once.probs)
