@@ -24,8 +24,9 @@ def start_from_data(
     members = network.separate_networks() if isinstance(network, roles.Stacked) else ()
     for member in members or [network]:
         placed = [m for m in member.modules() if isinstance(m, roles.AdaptsToPlace) and m.adapts]
-        if placed:
+        if any(layer.needs_units for layer in placed):
             _show_raw_inputs(member, placed, x)
+        if placed:
             _show_outputs(member, placed, likelihood, x, y)
 
     def begin(layer: roles.StartsFromData, inputs: tuple[Tensor]) -> None:

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dubio._base.arrays import TensorLike
-from dubio._base.checks import (
-    check_choice,
-)
+from dubio._base.checks import check_choice
 from dubio._base.randomness import private_randomness
 from dubio.gp import exact, sparse
 from dubio.gp.posterior import Posterior, check_exact_size
