@@ -45,7 +45,7 @@ DayFirst = Annotated[
 Device = Annotated[str, Option(help="Where to train, such as cuda.")]
 TimeLimit = Annotated[float | None, Option(help="Seconds to fit in, roughly.")]
 Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to work on.")]
-OutputTable = Annotated[Path, Option("--output", "-o", help="CSV, TSV, Parquet, xlsx, JSON Lines.")]
+OutputTable = Annotated[Path, Option("--output", "-o", help="CSV, TSV, Parquet, xlsx or JSON.")]
 Method = Annotated[
     str, Option(help=f"Such as {_METHODS}; for classes, {' or '.join(_PLAUSIBILITY)}.")
 ]

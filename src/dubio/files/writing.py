@@ -1,8 +1,8 @@
 """Writing a table, a batch at a time. The file appears whole or not at all."""
 
-import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -15,39 +15,66 @@ from dubio._base.arrays import Booleans
 from dubio._base.output import PathLike, replacing
 from dubio.files import cells
 from dubio.files.reading import JSON_LINES, PARQUET
+from dubio.files.records import flattened, write_records
+from dubio.files.sheets import write_sheet
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _PLAIN_NUMBER = r"^[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?$"
-_DATE_FORMAT = "yyyy-mm-dd hh:mm:ss"
-_SHEET_ROWS, _SHEET_CELL = 1_048_575, 32_767
+_TEXT = (".csv", ".tsv", ".txt", ".json", *JSON_LINES)
 
 
 def write_batches(path: PathLike, frames: Iterable[pd.DataFrame]) -> None:
-    """The name's ending picks the format, and CSV is the default. "-" is standard output."""
+    """The name's ending picks the format. With none, or as "-" for standard output, it is CSV."""
+    frames = _in_one_order(frames)
     if str(path) == "-":
         _write_separated(sys.stdout.buffer, frames, ",")
         return
-    suffixes = [suffix.lower() for suffix in Path(path).suffixes[-2:]] or [""]
+    ending = _ending(Path(path))
     with replacing(path) as draft:
-        if suffixes[-1] in PARQUET:
+        if ending in PARQUET:
             _write_parquet(draft, frames)
-        elif suffixes[-1] == ".xlsx":
-            _write_sheet(draft, pd.concat(frames))
+        elif ending == ".xlsx":
+            write_sheet(draft, frames)
         else:
-            _write_text(draft, frames, set(suffixes))
+            _write_text(draft, frames, ending)
 
 
-def _write_text(draft: Path, frames: Iterable[pd.DataFrame], suffixes: set[str]) -> None:
+def _ending(path: Path) -> str:
+    """The one that names the format, before any that names a compression."""
+    from fsspec.utils import infer_compression
+
+    compressed = infer_compression(path.name) is not None
+    ending = Path(path.stem if compressed else path.name).suffix.lower()
+    if ending not in ("", *_TEXT) and (compressed or ending not in (*PARQUET, ".xlsx")):
+        raise ValueError(
+            f"cannot tell a format from the name {path.name}: end it in .parquet, .xlsx, or one "
+            f"of {', '.join(_TEXT)}, which may be followed by .gz or the like"
+        )
+    return ending
+
+
+def _in_one_order(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """With the first batch's columns, since a folder's files may each have their own order."""
+    names = None
+    for frame in frames:
+        names = frame.columns if names is None else names
+        if len(late := frame.columns.difference(names)):
+            raise ValueError(
+                f"the column {late[0]!r} is in some files but not the first; predict them apart"
+            )
+        absent = dict.fromkeys(names.difference(frame.columns))
+        yield frame if frame.columns.equals(names) else frame.assign(**absent)[names]
+
+
+def _write_text(draft: Path, frames: Iterable[pd.DataFrame], ending: str) -> None:
     from fsspec.compression import compr
     from fsspec.utils import infer_compression
 
     with draft.open("wb") as raw, compr[infer_compression(draft.name)](raw, mode="w") as file:
-        if suffixes.isdisjoint(JSON_LINES):
-            _write_separated(file, frames, "\t" if ".tsv" in suffixes else ",")
-            return
-        options = {"lines": True, "double_precision": 15, "date_format": "iso"}
-        for frame in filter(len, frames):
-            file.write(frame.to_json(orient="records", **options).encode())
+        if ending in (".json", *JSON_LINES):
+            write_records(file, frames, as_array=ending == ".json")
+        else:
+            _write_separated(file, frames, "\t" if ending == ".tsv" else ",")
 
 
 def _write_separated(file: IO[bytes], frames: Iterable[pd.DataFrame], separator: str) -> None:
@@ -80,7 +107,7 @@ def _as_cells(values: pd.Series) -> pa.Array:
         whole = ((numbers == numbers.round()) & (abs(numbers) < 2**53)).all()
         return pa.array(values).cast(pa.int64()) if whole else pa.array(values)
     if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.kind in "OSV":
-        values = pd.Series([_as_json(cell) for cell in pa.array(values).to_pylist()], dtype=object)
+        values = pd.Series([flattened(cell) for cell in pa.array(values).to_pylist()], dtype=object)
     texts = pa.array(values.astype("string[pyarrow]")).cast(pa.string())
     if (risky := _matches(texts, r"^[\s\p{Z}]*[-=+@]|^[\t\r]")).any():
         risky &= ~_matches(texts, _PLAIN_NUMBER)  # Spares most numbers the slower, full reading.
@@ -89,13 +116,6 @@ def _as_cells(values: pd.Series) -> pa.Array:
     escaped = texts.to_numpy(zero_copy_only=False)
     escaped[risky] = [_escaped(text) for text in escaped[risky]]
     return pa.array(escaped, pa.string())
-
-
-def _as_json(cell: object) -> object:
-    """Lists and records in full, and bytes in hexadecimal."""
-    if isinstance(cell, list | dict):
-        return json.dumps(cell, default=str, ensure_ascii=False)
-    return cell.hex() if isinstance(cell, bytes) else cell
 
 
 def _matches(texts: pa.Array, pattern: str) -> Booleans:
@@ -116,10 +136,17 @@ def _write_parquet(draft: Path, frames: Iterable[pd.DataFrame]) -> None:
 
     tables = (pa.Table.from_pandas(_one_type_each(f), preserve_index=False) for f in frames)
     first = next(tables).replace_schema_metadata()
-    with pyarrow.parquet.ParquetWriter(draft, first.schema) as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table.select(first.column_names).cast(first.schema))
+    schema = pa.schema([field.with_type(_with_room(field.type)) for field in first.schema])
+    with pyarrow.parquet.ParquetWriter(draft, schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table.cast(schema))
+
+
+def _with_room(kind: pa.DataType) -> pa.DataType:
+    """A later batch may have more categories than the first one's codes can count."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    return kind
 
 
 def _one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
@@ -129,29 +156,3 @@ def _one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
         if pd.api.types.infer_dtype(values) in ("mixed", "mixed-integer", "empty"):
             loose[name] = values.astype("string")
     return frame.assign(**loose)
-
-
-def _write_sheet(draft: Path, frame: pd.DataFrame) -> None:
-    if len(frame) > _SHEET_ROWS:
-        raise ValueError(
-            f"a sheet holds {_SHEET_ROWS:,} rows, not {len(frame):,}: use CSV or Parquet"
-        )
-    from xlsxwriter import Workbook
-
-    options = {
-        "constant_memory": True,
-        "remove_timezone": True,
-        "default_date_format": _DATE_FORMAT,
-    }
-    with Workbook(draft, options) as book:
-        sheet = book.add_worksheet()
-        for row, record in enumerate([frame.columns, *frame.itertuples(index=False)]):
-            for column, value in enumerate(record):
-                if isinstance(value, str) and len(value) > _SHEET_CELL:
-                    raise ValueError(
-                        f"row {row} has a cell too long for a sheet: use CSV or Parquet"
-                    )
-                if isinstance(value, str | list | dict) or value in (float("inf"), -float("inf")):
-                    sheet.write_string(row, column, str(value))
-                elif pd.notna(value):
-                    sheet.write(row, column, value)
