@@ -67,3 +67,22 @@ def test_names_stay_text(report, tmp_path):
     document = subprocess.run(arguments, capture_output=True, text=True, timeout=60).stdout
     assert "<th>&lt;script&gt;" in document
     assert "<script" not in document
+
+
+def test_only_the_columns_that_the_model_uses_are_shown(command, tmp_path):
+    table, price = houses(200)
+    emails = [f"owner{number}@example.com" for number in range(200)]
+    table.assign(email=emails, salary=987654, price=price).to_csv("rows.csv", index=False)
+    fitting = ["--target", "price", "--drop", "salary", "--time-limit", "1", "-o", "model"]
+    command("fit", "rows.csv", *fitting)
+
+    def page(*options):
+        command("evaluate", "model", "rows.csv", "--report", "page.html", *options)
+        return (tmp_path / "page.html").read_text()
+
+    usual = page()
+    assert "<th>area</th>" in usual
+    assert "<th>price</th>" in usual
+    assert "example.com" not in usual
+    assert "<th>salary</th>" not in usual
+    assert page("--show", "email").count("@example.com") == 10

@@ -124,6 +124,9 @@ def evaluate(
     level: Level = 0.9,
     json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
     report: Annotated[Path | None, Option(help="Also write a verdict as one HTML page.")] = None,
+    show: Annotated[
+        list[str] | None, Option(help="A column to add to the report. May repeat.")
+    ] = None,
     decimal: Decimal = None,
 ) -> None:
     """Score a model on rows whose outcomes are known."""
@@ -131,7 +134,9 @@ def evaluate(
 
     if report is not None:
         paths.check_output(report, data, model)
-    scores = evaluating.score_file(paths.open_model(model), data, level, report, decimal)
+    scores = evaluating.score_file(
+        paths.open_model(model), data, level, report, decimal, show or []
+    )
     evaluating.print_scores(scores, json)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,12 +22,18 @@ from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.calibrated import CHUNK_ROWS
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
+from dubio.tabular.features.columns import Ignored
 
-_REPORT_ROWS = 20_000
+_REPORT_ROWS, _REPORT_INPUTS = 20_000, 12
 
 
 def score_file(
-    model: AnyEstimator, data: Path, level: float, report: Path | None, decimal: str | None
+    model: AnyEstimator,
+    data: Path,
+    level: float,
+    report: Path | None,
+    decimal: str | None,
+    also_shown: Sequence[str] = (),
 ) -> dict[str, float]:
     """Scores are sums over batches, and the report takes a sample, so memory stays level."""
     if not isinstance(model, Classifier | Regressor):
@@ -35,6 +41,8 @@ def score_file(
             "a plausibility model has no intervals or sets to score; use dubio predict"
         )
     check_level(level, "--level")
+    if also_shown and report is None:
+        raise ValueError("--show adds a column to the report, so it needs --report")
     sample = _Reservoir()
     n_unlabelled = 0
 
@@ -54,7 +62,8 @@ def score_file(
     if not n_rows:
         raise ValueError(f"{data} has no row with a target to score against")
     if report is not None and sample.table is not None:
-        page = _report(model, sample.table, sample.y, level, title=data.name, scores=scores)
+        shown = _shown_columns(model, sample.table.frame.columns, also_shown)
+        page = _report(model, sample.table, sample.y, level, shown, title=data.name, scores=scores)
         with replacing(report) as draft:
             draft.write_text(page, "utf-8")
     return {"rows": n_rows, "rows_without_target": n_unlabelled, "level": level} | scores
@@ -73,8 +82,27 @@ def print_scores(scores: dict[str, float], as_json: bool) -> None:
         )
 
 
+def _shown_columns(
+    model: Classifier | Regressor, present: pd.Index, also: Sequence[str]
+) -> list[str]:
+    """A report is passed around, so a column that the model does not use appears only if asked."""
+    encoder = model.fitted_.encoder
+    # A model that was fitted on a bare array takes its columns by position, with no target.
+    names = [column.name for column in encoder.columns] if encoder.named else list(present)
+    pairs = zip(names, encoder.columns, strict=True)
+    used = [name for name, column in pairs if not isinstance(column, Ignored)]
+    targets = model.target_names_ if encoder.named else []
+    wanted = [*targets, *also, *used[:_REPORT_INPUTS]]
+    return list(dict.fromkeys(spelled_as(name, present, "the table") for name in wanted))
+
+
 def _report(
-    model: Classifier | Regressor, table: Table, y: Outcomes, level: float, **headline: object
+    model: Classifier | Regressor,
+    table: Table,
+    y: Outcomes,
+    level: float,
+    shown: list[str],
+    **headline: object,
 ) -> str:
     from dubio.evaluation.page import render
 
@@ -84,7 +112,7 @@ def _report(
     columns = fitted.encoder.beside_training(model.read_cells(table), fitted.profiles)
     n_reference = len(fitted.novelty.held_out_distances)
     headline["targets"] = model.target_names_
-    return render(assessment, table.frame, answers, columns, n_reference, **headline)
+    return render(assessment, table.frame[shown], answers, columns, n_reference, **headline)
 
 
 class _Reservoir:

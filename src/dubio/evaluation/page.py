@@ -17,7 +17,7 @@ from dubio.evaluation.profile import ProfiledColumn
 from dubio.evaluation.scores import Assessment, per_row
 from dubio.predictive import ClassPredictive
 
-_SHOWN_ROWS, _SHOWN_COLUMNS = 10, 12
+_SHOWN_ROWS = 10
 _CAPTIONS = {
     "coverage": "Coverage should reach the line at every level.",
     "pit": "A U shape means overconfidence, and a hump means too much caution.",
@@ -38,7 +38,7 @@ def render(
 ) -> str:
     """`answers` are the model's for the assessed `rows`; novelty is a rank among `n_reference`.
 
-    `headline` gives the template its `title`, `targets` and `scores`.
+    Every column of `rows` is shown. `headline` holds the `title`, `targets` and `scores`.
     """
     predictive, y = assessment.predictive.as_tensors(), assessment.y
     novelty = answers.iloc[:, -1].to_numpy()
@@ -59,7 +59,7 @@ def render(
     ]
     least_known = per_row(predictive.epistemic).argsort()[::-1][:_SHOWN_ROWS]
     answers = answers.loc[:, ~answers.columns.str.contains("_prob_")].set_axis(rows.index)
-    table = pd.concat([answers, rows.iloc[:, :_SHOWN_COLUMNS]], axis=1).iloc[least_known]
+    table = pd.concat([answers, rows], axis=1).iloc[least_known]
     figures = {_CAPTIONS[draw.func.__name__]: _as_svg(draw) for draw in drawings}
     templates = Environment(loader=PackageLoader("dubio.evaluation", ""), autoescape=True)
     templates.filters["shown"] = _shown
