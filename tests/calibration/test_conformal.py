@@ -40,3 +40,14 @@ def test_sets_cover_and_are_never_empty():
     sets = conformal.label_set(predictive[4000:], 0.9)
     assert metrics.coverage(y[4000:], sets) == pytest.approx(0.9, abs=0.02)
     assert conformal.label_set(predictive, 0.01).any(1).all()
+
+
+def test_each_group_gets_the_interval_of_its_own_rows():
+    y = torch.randn(300, 2) * torch.arange(1, 301)[:, None]
+    predictive = likelihoods.Normal(1.0).predictive(torch.zeros(1, 300, 2))
+    by = [row % 3 for row in range(300)]
+    found = Conformal.fit(predictive, y, by=by).interval(predictive[:4], 0.9, by=[0, 1, 2, "new"])
+    for group in range(3):
+        alone = Conformal.fit(predictive[group::3], y[group::3])
+        torch.testing.assert_close(found[group], alone.interval(predictive[:1], 0.9)[0])
+    assert found[3].isinf().all()

@@ -117,17 +117,24 @@ class Conformal:
     def _threshold(self, level: float, kind: str | int | None, group: Hashable) -> Tensor:
         """`kind` is a side, a class, or None for every class."""
         if (level, kind, group) not in self._thresholds:
-            scores, weights = self.scores, self.weights
+            rows = slice(None) if group is None else self._rows_by_group.get(group, [])
+            scores, weights = self.scores[rows], self.weights[rows]
             if kind == "both":
                 scores = scores.amax(-1).clamp(min=0)
             elif isinstance(kind, str):
                 scores = scores[..., ("lower", "upper").index(kind)]
             elif kind is not None:
-                weights = weights * (self.positions == kind)
-            if group is not None:
-                weights = weights * torch.tensor([own == group for own in self.groups or []])
+                assert self.positions is not None
+                weights = weights * (self.positions[rows] == kind)
             self._thresholds[level, kind, group] = conformal_quantile(scores, weights, level)
         return self._thresholds[level, kind, group]
+
+    @cached_property
+    def _rows_by_group(self) -> dict[Hashable, list[int]]:
+        rows: dict[Hashable, list[int]] = {}
+        for row, group in enumerate(self.groups or []):
+            rows.setdefault(group, []).append(row)
+        return rows
 
 
 def conformal_quantile(scores: Tensor, weights: Tensor, level: float) -> Tensor:
@@ -137,7 +144,9 @@ def conformal_quantile(scores: Tensor, weights: Tensor, level: float) -> Tensor:
     new_row = weights.square().sum() / total if total else 1
     # Without the allowance, 10 * 0.9 = 9.000000000000002 would ask for rank 10.
     rank = (weights[order].cumsum(0) < level * (total + new_row) * (1 - 1e-12)).sum(0, keepdim=True)
-    return torch.cat([ordered, torch.full_like(ordered[:1], math.inf)]).gather(0, rank)[0]
+    return torch.cat([ordered, ordered.new_full((1, *ordered.shape[1:]), math.inf)]).gather(
+        0, rank
+    )[0]
 
 
 def _class_scores(predictive: ClassPredictive[Values]) -> Tensor:

@@ -40,7 +40,7 @@ Seed = int | np.random.RandomState | None
 _Targets = TypeVar("_Targets", ClassTarget, NumericTargets)
 
 # Rows predicted at once: enough to hide Python's overhead, few enough to keep memory small.
-CHUNK_ROWS = 8192
+CHUNK_ROWS, _DOUBT_ROWS = 8192, 1024
 # Of a time limit. The rest is left for calibration and novelty.
 _TRAINING_SHARE = 0.9
 # A slip in a target would wreck training, but still counts against the intervals.
@@ -175,7 +175,9 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
     def label_next(self, X: TableLike, n: int = 10) -> Positions:
         """The positions of the `n` rows whose outcomes would teach most, with no two much alike."""
         fitted, x = self._fitted(), self._encoded(X)
-        epistemic = fitted.predict(x).epistemic.reshape(len(x), -1)
+        # A whole table's opinions of every class would not fit in memory.
+        parts = [fitted.predict(rows).epistemic for rows in x.split(_DOUBT_ROWS)]
+        epistemic = torch.cat(parts).reshape(len(x), -1)
         relative = epistemic / epistemic.mean(0).clamp(min=1e-300)
         return decisions.label_next(relative.sum(1), fitted.layout.coordinates(x).nan_to_num(), n)
 
