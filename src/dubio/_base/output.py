@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 PathLike = str | os.PathLike[str]
 
@@ -23,11 +23,16 @@ def check_writable(path: PathLike) -> Path:
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a path to write to, which takes the place of `path` only once it is complete."""
     target = check_writable(path)
-    with TemporaryDirectory(dir=target.parent, prefix=".dubio-") as folder:
-        draft = Path(folder, target.name)
+    folder = target.with_name(f".dubio-{uuid4().hex}")
+    try:
+        # On Windows a file would take an owner-only folder's access list with it when it moves.
+        folder.mkdir(0o700 if os.name == "posix" else 0o777)
+        draft = folder / target.name
         yield draft
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

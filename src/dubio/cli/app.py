@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -188,6 +189,11 @@ def export(
 
 def main() -> None:
     """A user's mistake is one line and a non-zero exit."""
+    # Left to itself, a signal would end the process before it could remove a half-written file.
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number is not None and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         status = app(prog_name="dubio", standalone_mode=False)
     except (ValueError, TypeError, OSError, MemoryError, ImportError) as error:

@@ -5,11 +5,15 @@ from collections.abc import Iterable
 from datetime import date, datetime, time
 from decimal import Decimal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from dubio.files.records import as_text, flattened
+
+if TYPE_CHECKING:
+    from xlsxwriter.worksheet import Worksheet
 
 _DATE_FORMAT = "yyyy-mm-dd hh:mm:ss"
 _MAX_ROWS, _MAX_CELL = 1_048_575, 32_767
@@ -25,27 +29,35 @@ class _AllDigits(float):
 
 
 def write_sheet(draft: Path, frames: Iterable[pd.DataFrame]) -> None:
+    """Its working files go beside `draft`, whose folder the caller removes."""
     from xlsxwriter import Workbook
+    from xlsxwriter.exceptions import FileCreateError
 
-    options = {"constant_memory": True, "default_date_format": _DATE_FORMAT}
-    with Workbook(draft, options) as book:
-        sheet = book.add_worksheet()
-        row = 0
-        for number, frame in enumerate(frames):
-            header = [tuple(frame.columns)] if number == 0 else []
-            if row + len(header) + len(frame) > _MAX_ROWS + 1:
-                raise ValueError(f"a sheet holds only {_MAX_ROWS:,} rows: use CSV or Parquet")
-            columns = (values.tolist() for _, values in frame.items())
-            for record in (*header, *zip(*columns, strict=True)):
-                for column, cell in enumerate(map(_as_cell, record)):
-                    if isinstance(cell, str) and len(cell) > _MAX_CELL:
-                        raise ValueError(
-                            f"row {row} has a cell too long for a sheet: use CSV or Parquet"
-                        )
-                    # `write` would take some text for a formula or a link.
-                    write = sheet.write_string if isinstance(cell, str) else sheet.write
-                    write(row, column, cell)
-                row += 1
+    options = {"constant_memory": True, "default_date_format": _DATE_FORMAT, "tmpdir": draft.parent}
+    try:
+        with Workbook(draft, options) as book:
+            _fill(book.add_worksheet(), frames)
+    except FileCreateError as error:
+        raise OSError(f"cannot write {draft.name}: {error}") from None
+
+
+def _fill(sheet: "Worksheet", frames: Iterable[pd.DataFrame]) -> None:
+    row = 0
+    for number, frame in enumerate(frames):
+        header = [tuple(frame.columns)] if number == 0 else []
+        if row + len(header) + len(frame) > _MAX_ROWS + 1:
+            raise ValueError(f"a sheet holds only {_MAX_ROWS:,} rows: use CSV or Parquet")
+        columns = (values.tolist() for _, values in frame.items())
+        for record in (*header, *zip(*columns, strict=True)):
+            for column, cell in enumerate(map(_as_cell, record)):
+                if isinstance(cell, str) and len(cell) > _MAX_CELL:
+                    raise ValueError(
+                        f"row {row} has a cell too long for a sheet: use CSV or Parquet"
+                    )
+                # `write` would take some text for a formula or a link.
+                write = sheet.write_string if isinstance(cell, str) else sheet.write
+                write(row, column, cell)
+            row += 1
 
 
 def _as_cell(value: object) -> object:
