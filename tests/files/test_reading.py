@@ -1,4 +1,5 @@
 import gzip
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -68,3 +69,23 @@ def test_cells_that_look_like_something_else(cells, expected, tmp_path):
         tmp_path / "data.csv"
     )
     assert dubio.read_table(tmp_path / "data.csv").a.tolist() == expected
+
+
+def test_a_zip_must_hold_one_table(tmp_path):
+    with zipfile.ZipFile(tmp_path / "t.zip", "w") as archive:
+        archive.mkdir("tables")
+        archive.writestr("__MACOSX/tables/._a.csv", b"\0\5")
+        archive.writestr("tables/a.csv", "x,y\n1,2\n")
+    assert dubio.read_table(tmp_path / "t.zip").to_dict("list") == {"x": [1], "y": [2]}
+    with zipfile.ZipFile(tmp_path / "t.zip", "a") as archive:
+        archive.writestr("tables/b.csv", "x,y\n3,4\n")
+    with pytest.raises(ValueError, match=r"one table.*a\.csv.*b\.csv"):
+        dubio.read_table(tmp_path / "t.zip")
+
+
+def test_the_default_partition_is_a_gap(tmp_path):
+    table = pd.DataFrame({"x": [1, 2], "year": pd.array([2020, None], "Int64")})
+    table.to_parquet(tmp_path / "rows", partition_cols=["year"])
+    years = dubio.read_table(tmp_path / "rows")["year"]
+    assert years[0] == 2020
+    assert pd.isna(years[1])

@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import warnings
+import zipfile
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
@@ -16,6 +17,7 @@ from urllib.parse import unquote
 import pandas as pd
 import pyarrow as pa
 
+from dubio._base.checks import listed
 from dubio._base.output import PathLike
 from dubio.files import cells
 from dubio.files.dates import date_style
@@ -30,6 +32,7 @@ BATCH_ROWS = 65_536
 _SNIFFED_BYTES = 8000
 PARQUET, JSON_LINES = (".parquet", ".pq"), (".jsonl", ".ndjson")
 _WORKBOOKS = (".xlsx", ".xlsm")
+_GAP_IN_FOLDER_NAME = "__HIVE_DEFAULT_PARTITION__"
 _BLOCK = 1 << 20
 
 
@@ -121,7 +124,7 @@ def read_piece(source: Path, path: Path, groups: list[int]) -> Batches:
 
     # Folders named key=value stand for a column that their files leave out.
     folders = (part.partition("=") for part in path.relative_to(source).parts[:-1])
-    keys = {key: unquote(value) for key, found, value in folders if found}
+    keys = {key: _key_value(value) for key, found, value in folders if found}
     with _explained(path, "Parquet", pa.ArrowException), pyarrow.parquet.ParquetFile(path) as file:
         empty = [pa.RecordBatch.from_pylist([], file.schema_arrow)]
         for batch in file.iter_batches(BATCH_ROWS, groups) if file.metadata.num_rows else empty:
@@ -129,6 +132,10 @@ def read_piece(source: Path, path: Path, groups: list[int]) -> Batches:
             unnamed = frame.columns[frame.columns.str.fullmatch(r"__index_level_\d+__")]
             counters = [name for name in unnamed if frame[name].dtype.kind == "i"]
             yield Table(frame.drop(columns=counters).assign(**keys))
+
+
+def _key_value(text: str) -> str:
+    return "" if text == _GAP_IN_FOLDER_NAME else unquote(text)
 
 
 def _exact_type(kind: pa.DataType) -> pd.ArrowDtype | None:
@@ -206,7 +213,20 @@ def _unpack(source: Path, copy: IO[bytes]) -> None:
         shutil.copyfileobj(sys.stdin.buffer, copy)
         return
     with source.open("rb") as file, _explained(source, "the file that its name says", Exception):
-        shutil.copyfileobj(compr[infer_compression(source.name)](file, mode="rb"), copy)
+        kind = infer_compression(source.name)
+        shutil.copyfileobj(
+            _only_member(file) if kind == "zip" else compr[kind](file, mode="rb"), copy
+        )
+
+
+def _only_member(file: IO[bytes]) -> IO[bytes]:
+    """Folders, and the hidden files that archivers add, are not tables."""
+    archive = zipfile.ZipFile(file)
+    files = (entry.filename for entry in archive.infolist() if not entry.is_dir())
+    names = [name for name in files if not Path(name).name.startswith(".")]
+    if len(names) != 1:
+        raise ValueError(f"it must hold one table, and has {listed(names) or 'none'}; unpack it")
+    return archive.open(names[0])
 
 
 @contextmanager
