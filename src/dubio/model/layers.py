@@ -1,14 +1,21 @@
 """Finding the layers that play a role in a network."""
 
+from collections.abc import Sequence
+
 from torch import nn
 
 from dubio.nn import roles
 
 
+def separate_networks(network: nn.Module) -> Sequence[nn.Module]:
+    """An ensemble's members, if they run in turn, and otherwise the network itself."""
+    members = network.separate_networks() if isinstance(network, roles.Stacked) else ()
+    return members or [network]
+
+
 def terminals(network: nn.Module) -> list[nn.Module]:
     """The last distribution layer, or each member's."""
-    members = network.separate_networks() if isinstance(network, roles.Stacked) else ()
-    found = [distribution_layers(member) for member in members or [network]]
+    found = [distribution_layers(member) for member in separate_networks(network)]
     if not all(found):
         raise ValueError(
             f"member {found.index([])} does not end in a DistributionLambda, though others do; end "

@@ -23,7 +23,7 @@ from dubio.likelihoods.base import output_axis
 from dubio.likelihoods.foreign import FromLayer
 from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import logits, saving
-from dubio.model.layers import distribution_layers, own_layers, terminals
+from dubio.model.layers import distribution_layers, own_layers, separate_networks, terminals
 from dubio.model.opinions import Opinions, Output, gather, mean_of
 from dubio.model.point_prior import PointPrior, PriorStd
 from dubio.model.starting import start_from_data
@@ -175,13 +175,9 @@ class Model(nn.Module):
         """Refuse a network that gives probabilities where the likelihood reads logits."""
         if not isinstance(self.likelihood, Categorical):
             return
-        members = (
-            self.network.separate_networks() if isinstance(self.network, roles.Stacked) else ()
-        )
+        members = separate_networks(self.network)
         for index, member in enumerate(members):
             logits.check_logits(member, x, output[index :: len(members)])
-        if not members:
-            logits.check_logits(self.network, x, output)
 
     def predict(self, x: Inputs, *, batch_size: int = 1024) -> Predictive:
         """The distribution of each row's outcome. `x` may be a DataLoader."""

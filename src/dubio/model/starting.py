@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dubio._base import batches
 from dubio.likelihoods import Categorical, Likelihood
 from dubio.likelihoods.base import output_axis
+from dubio.model.layers import separate_networks
 from dubio.nn import roles
 from dubio.nn.modes import hooked
 
@@ -21,8 +22,7 @@ def start_from_data(
     network: nn.Module, likelihood: Likelihood, x: batches.Inputs, y: Tensor
 ) -> None:
     """The network must be in evaluation mode."""
-    members = network.separate_networks() if isinstance(network, roles.Stacked) else ()
-    for member in members or [network]:
+    for member in separate_networks(network):
         placed = [m for m in member.modules() if isinstance(m, roles.AdaptsToPlace) and m.adapts]
         if any(layer.needs_units for layer in placed):
             _show_raw_inputs(member, placed, x)

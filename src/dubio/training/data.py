@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
@@ -210,6 +211,7 @@ class Stream:
             return batch.take(slice(distributed.rank(), None, world)).moved(self.like), len(batch.y)
         return batch.moved(self.like), len(batch.y) * world
 
+    @cached_property
     def sample(self) -> Batch:
         """Up to a few thousand rows, from all processes and on the model's device."""
         row_size = max(batches.first(self.first.x)[0].numel(), 1)

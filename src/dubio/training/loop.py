@@ -125,8 +125,8 @@ def fit(
         rows, score = _with_validation(model, rows, validation)
         stream = Stream(rows, model.anchor(), n_train)
         if model.needs_start:
-            model.start(*stream.sample()[:2])
-        out_of_bag = None if bags is None else OutOfBag(bags, stream.sample())
+            model.start(*stream.sample[:2])
+        out_of_bag = None if bags is None else OutOfBag(bags, stream.sample)
         score = score if out_of_bag is None else out_of_bag.loss
         distributed.copy_from_first(model.state_dict().values())
         usual_steps = min(max(_EPOCHS * stream.n_batches, _MIN_STEPS), _MAX_STEPS)
@@ -147,7 +147,7 @@ def fit(
         # A fit with its own clock or score answers to those.
         is_ordinary = time_limit is None and not callable(validation)
         if is_ordinary and history.steps[-1] >= _MIN_STEPS_TO_JUDGE:
-            warn_if_worse_than_constant(model, stream.sample())
+            warn_if_worse_than_constant(model, stream.sample)
     if path is not None:
         path.unlink()
     return history

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dubio._base import distributed
 from dubio._base.checks import check_finite
-from dubio._base.distributed import copy_from_first, rank, summed, world_size
+from dubio._base.distributed import copy_from_first, summed, world_size
 
 
 class Moments:
@@ -90,8 +91,4 @@ def gathered(rows: Tensor) -> Tensor:
     """Every process's rows, in the order of the ranks."""
     if world_size() == 1:
         return rows
-    counts = summed(torch.where(torch.arange(world_size()) == rank(), len(rows), 0))
-    start = int(counts[: rank()].sum())
-    table = rows.new_zeros(int(counts.sum()), *rows.shape[1:])
-    table[start : start + len(rows)] = rows
-    return summed(table)
+    return torch.cat(distributed.gathered(rows.cpu())).to(rows.device)
