@@ -73,8 +73,8 @@ def test_the_schema_changes_only_with_the_version(saved_again):
     )
 
 
-def test_each_earlier_format_has_saved_models():
-    assert {int(path.parts[-3]) for path in FILES} >= set(range(1, storage.FORMAT_VERSION))
+def test_each_format_has_saved_models():
+    assert {int(path.parts[-3]) for path in FILES} == set(range(1, storage.FORMAT_VERSION + 1))
 
 
 def is_tunable(statement):
