@@ -56,6 +56,22 @@ def take(x: Inputs, rows: slice | Tensor) -> Inputs:
     return each(x, lambda part: part[rows])
 
 
+def can_join(one: Batch, other: Batch) -> bool:
+    """Not if they were padded to other lengths, or if their rows are not on the first axis."""
+    tensors = [(*parts_of(x), y) for x, y in (one, other)]
+    shapes = [[part.shape[1:] for part in own] for own in tensors]
+    return shapes[0] == shapes[1] and all(len(part) == len(one[1]) for part in tensors[0])
+
+
+def joined(parts: Sequence[Any]) -> Inputs:
+    """Batches of inputs, which all have the same structure, as one."""
+    if isinstance(parts[0], Mapping):
+        return {name: joined([part[name] for part in parts]) for name in parts[0]}
+    if isinstance(parts[0], tuple):
+        return tuple(map(joined, zip(*parts, strict=True)))
+    return torch.cat([as_tensor(part) for part in parts])
+
+
 def anchor_of(network: nn.Module) -> Tensor:
     """A tensor with the device and dtype that the network's inputs need."""
     tensors = chain(network.parameters(), network.buffers())

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dubio._base.randomness import private_randomness
 from dubio.inference.noise import with_fitted_scale
+from dubio.inference.optimism import repair_optimism
 from dubio.likelihoods import Likelihood
 from dubio.model import Model
 from dubio.nn import stack
@@ -62,6 +63,8 @@ def mc_dropout(
         likelihood = with_fitted_scale(Model(network, likelihood), loader, "loader=").likelihood
     model = Model(WithDropout(network), likelihood, draws=draws)
     model.needs_fitted_scale = True
+    if loader is not None:
+        repair_optimism(model, network, loader)
     return model
 
 

@@ -17,6 +17,7 @@ from dubio._base.randomness import new_generator
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, LastLayerSums, Loader, Sums
 from dubio.inference.noise import with_fitted_scale
+from dubio.inference.optimism import repair_optimism
 from dubio.inference.probing import last_layer_reader, last_linear, run, watch
 from dubio.likelihoods import Categorical, Likelihood, Normal
 from dubio.model import Model
@@ -116,7 +117,8 @@ def laplace(
     """A Gaussian posterior around a trained network's weights, from one pass over its rows.
 
     The network is shared, not copied. Its weights, buffers and modes stay as they are. Under
-    `Normal("learned")` the noise is refitted by marginal likelihood; a number is kept as given.
+    `Normal("learned")` the noise is refitted by marginal likelihood, and widened if the network
+    has memorised its rows. A number is kept as given.
 
     Args:
         weights: "last_layer" or "all".
@@ -150,7 +152,9 @@ def laplace(
             plain.likelihood.absorbed_variance = 0.0
             if prior_precision is None:
                 plain.likelihood.moderate(*sample.as_if_new(wrapper))
-    return Model(wrapper, plain.likelihood)
+    model = Model(wrapper, plain.likelihood)
+    repair_optimism(model, network, loader)
+    return model
 
 
 def evidence_optimum(

@@ -1,7 +1,7 @@
 """Training rows, from tensors or a loader, as an endless stream of batches."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -220,9 +220,10 @@ class Stream:
         if not self.shared and distributed.world_size() > 1:
             on_cpu = [part.moved(self.like.new_empty(0, device="cpu")) for part in parts]
             parts = list(chain.from_iterable(distributed.gathered(on_cpu)))
-        parts = [parts[0], *(part for part in parts[1:] if _can_join(part, parts[0]))]
+        first, *others = parts
+        parts = [first, *(p for p in others if batches.can_join((p.x, p.y), (first.x, first.y)))]
         weights = [part.weight for part in parts if part.weight is not None]
-        x, y = _joined([part.x for part in parts]), torch.cat([part.y for part in parts])
+        x, y = batches.joined([part.x for part in parts]), torch.cat([part.y for part in parts])
         return Batch(x, y, torch.cat(weights) if weights else None).moved(self.like)
 
     def _begin_epoch(self, epoch: int) -> None:
@@ -255,24 +256,8 @@ class Stream:
             generator.set_state(saved)
 
 
-def _can_join(first: Batch, second: Batch) -> bool:
-    """Not if they were padded to other lengths, or if their rows are not on the first axis."""
-    tensors = [(*batches.parts_of(batch.x), batch.y) for batch in (first, second)]
-    shapes = [[part.shape[1:] for part in own] for own in tensors]
-    return shapes[0] == shapes[1] and all(len(part) == len(first.y) for part in tensors[0])
-
-
 def _fits_on_device(rows: Rows) -> bool:
     return batches.first(rows.data.x).nbytes <= _MAX_DEVICE_BYTES
-
-
-def _joined(parts: Sequence[Any]) -> Inputs:
-    """Batches of inputs, which all have the same structure, as one."""
-    if isinstance(parts[0], Mapping):
-        return {name: _joined([part[name] for part in parts]) for name in parts[0]}
-    if isinstance(parts[0], tuple):
-        return tuple(map(_joined, zip(*parts, strict=True)))
-    return torch.cat([as_tensor(part) for part in parts])
 
 
 def held_out_loss(rows: Source, model: Model) -> float:
