@@ -64,11 +64,10 @@ def repair_optimism(model: Model, network: nn.Module, loader: Loader) -> None:
             "and use predict_interval",
             stacklevel=4,
         )
-    elif _MIN_ROWS <= (n_rows := len(rows.y)) < _ROWS_PER_WEIGHT * n_weights:
+    elif _MIN_ROWS <= len(rows.y) < _ROWS_PER_WEIGHT * n_weights:
         with private_randomness(0):
             held_out, least = _twin_errors(network, trained, rows, max_steps)
-        sample = batches.take(rows.x, slice(0, None, math.ceil(n_rows / _ENOUGH_HELD_OUT)))
-        model.noise_repair = _widening(model.predict(sample), held_out, least)
+        _widen(model, rows, held_out, least)
 
 
 def _trained_weights(network: nn.Module) -> dict[str, Tensor]:
@@ -188,12 +187,16 @@ def _fresh(weight: Tensor) -> Tensor:
     return values.to(weight.device).requires_grad_()
 
 
-def _widening(predictive: object, held_out: Tensor, least: Tensor) -> NoiseRepair | None:
-    """Noise is at most the `least` error that any twin had, so the rest is epistemic."""
-    if not isinstance(predictive, RegressionPredictive) or not can_repair(predictive):
-        return None
-    means, variances = (part.cpu() for part in predictive.mixture.moments())
-    within, between = variances.mean((0, 1)), means.var(0, correction=0).mean(0)
-    needed = (held_out.view_as(within) - between).maximum(within)
-    shared_error = 1 - least.view_as(within).clamp(within, needed) / needed
-    return NoiseRepair(torch.ones_like(within), (needed / within).sqrt(), shared_error)
+def _widen(model: Model, rows: _Rows, held_out: Tensor, least: Tensor) -> None:
+    """Noise is at most the `least` error that the twins had, so the rest of it is epistemic."""
+    some = slice(None, None, math.ceil(len(rows.y) / _ENOUGH_HELD_OUT))
+    predictive = model.predict(batches.take(rows.x, some))
+    if isinstance(predictive, RegressionPredictive) and can_repair(predictive):
+        means, variances = (part.cpu() for part in predictive.mixture.moments())
+        within, between = variances.mean((0, 1)), means.var(0, correction=0).mean(0)
+        needed = (held_out.view_as(within) - between).maximum(within)
+        shared = 1 - least.view_as(within).clamp(within, needed) / needed
+        model.noise_repair = NoiseRepair(torch.ones_like(within), (needed / within).sqrt(), shared)
+    else:  # A log-normal's spread cannot be scaled apart from its mean, so its own scale grows.
+        log_std = model.likelihood.get_parameter("log_std").detach()
+        log_std.clamp_(min=held_out.log().to(log_std) / 2)
