@@ -11,7 +11,7 @@ import pytest
 from helpers import houses
 
 import dubio
-from dubio.files import reading
+from dubio.files.formats import grids
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_fit_predict_and_evaluate(command, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("ending", ["csv", "tsv.gz", "csv.zip", "parquet", "xlsx", "jsonl"])
 def test_every_format_round_trips_in_batches(ending, command, house_model, monkeypatch):
-    monkeypatch.setattr(reading, "BATCH_ROWS", 7)
+    monkeypatch.setattr(grids, "BATCH_ROWS", 7)
     table = houses(20, seed=1)[0].assign(note=["=1+1", "-3.5", "@home", "plain"] * 5)
     house_model.save("model")
     table.to_parquet("data.parquet")
@@ -89,7 +89,7 @@ def test_labels_come_back_as_typed(method, command):
 
 
 def test_a_failure_midway_leaves_the_old_output(command, house_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "BATCH_ROWS", 7)
+    monkeypatch.setattr(grids, "BATCH_ROWS", 7)
     house_model.save("model")
     houses(20)[0].assign(area=["80"] * 19 + ["big"]).to_csv("data.csv")
     (tmp_path / "out.csv").write_text("earlier")

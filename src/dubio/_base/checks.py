@@ -59,12 +59,15 @@ def check_finite(name: str, values: Tensor) -> None:
         raise ValueError(f"{name} has NaN or infinite values, the first in row {row}")
 
 
-def check_columns(wanted: Iterable[object], present: Collection[object], source: str) -> None:
+def check_columns(
+    wanted: Iterable[object], present: Collection[object], source: str, advice: str = ""
+) -> None:
     for name in wanted:
         if name not in present:
             names = [str(column) for column in present]
             close = get_close_matches(str(name), names, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"it has {listed(names)}"
+            hint = f"{hint}; {advice}" if advice else hint
             raise ValueError(f"column {name!r} is not in {source}; {hint}")
 
 

@@ -4,12 +4,15 @@ import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from dubio import __version__
+
+if TYPE_CHECKING:
+    from dubio.files.cells import Dialect
 
 app = typer.Typer(
     add_completion=False,
@@ -29,7 +32,7 @@ class Task(StrEnum):
     classification = "classification"
 
 
-Data = Annotated[Path, Argument(help="CSV, TSV, Parquet, xlsx, JSON Lines or - (standard input).")]
+Data = Annotated[Path, Argument(help="CSV, TSV, Parquet, xlsx, JSON or - (standard input).")]
 ModelFile = Annotated[Path, Argument(help="A model written by `dubio fit`.")]
 Level = Annotated[float, Option(help="The share of outcomes that intervals and sets should cover.")]
 Target = Annotated[list[str], Option("--target", "-t", help="The column to predict. May repeat.")]
@@ -43,6 +46,11 @@ Decimal = Annotated[str | None, Option(help="The decimal mark, if the numbers le
 DayFirst = Annotated[
     bool | None, Option("--day-first/--month-first", help="The order in dates that leave it open.")
 ]
+Sheet = Annotated[str | None, Option(help="A workbook's sheet, by name or number.")]
+Header = Annotated[
+    int | None, Option(min=1, metavar="ROW", help="The row that holds the names, counted from 1.")
+]
+NoHeader = Annotated[bool, Option("--no-header", help="No row holds names: use x0, x1, ...")]
 Device = Annotated[str, Option(help="Where to train, such as cuda.")]
 TimeLimit = Annotated[float | None, Option(help="Seconds to fit in, roughly.")]
 Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to work on.")]
@@ -78,6 +86,9 @@ def fit(
     weight: Annotated[str | None, Option(help="A column of row weights.")] = None,
     missing: Missing = None,
     decimal: Decimal = None,
+    sheet: Sheet = None,
+    header: Header = None,
+    no_header: NoHeader = False,
     day_first: DayFirst = None,
     device: Device = "cpu",
     time_limit: TimeLimit = None,
@@ -86,11 +97,10 @@ def fit(
     """Train a model on a table, and print its held-out quality."""
     from dubio.cli import fitting, paths
     from dubio.cli.training_table import TrainingTable
-    from dubio.files.cells import Dialect
     from dubio.tabular.estimators import AnyEstimator
 
     paths.check_output(output, data)
-    dialect = Dialect(decimal, day_first, missing or [])
+    dialect = _dialect(decimal, sheet, header, no_header, day_first, missing)
     table = TrainingTable.read(data, target, task, dialect, drop, categorical, group, time, weight)
     options = fitting.noise_options(table, likelihood, bounds)
     if method in _PLAUSIBILITY:
@@ -109,13 +119,17 @@ def predict(
     output: OutputTable = Path("-"),
     level: Level = 0.9,
     decimal: Decimal = None,
+    sheet: Sheet = None,
+    header: Header = None,
+    no_header: NoHeader = False,
     scheduler: Scheduler = None,
 ) -> None:
     """Add predictions and their uncertainty to each row of a table."""
     from dubio.cli import paths, predicting
 
     paths.check_output(output, data, model)
-    predicting.predict_file(paths.open_model(model), data, output, level, scheduler, decimal)
+    dialect = _dialect(decimal, sheet, header, no_header)
+    predicting.predict_file(paths.open_model(model), data, output, level, scheduler, dialect)
 
 
 @app.command()
@@ -129,14 +143,18 @@ def evaluate(
         list[str] | None, Option(help="A column to add to the report. May repeat.")
     ] = None,
     decimal: Decimal = None,
+    sheet: Sheet = None,
+    header: Header = None,
+    no_header: NoHeader = False,
 ) -> None:
     """Score a model on rows whose outcomes are known."""
     from dubio.cli import evaluating, paths
 
     if report is not None:
         paths.check_output(report, data, model)
+    dialect = _dialect(decimal, sheet, header, no_header)
     scores = evaluating.score_file(
-        paths.open_model(model), data, level, report, decimal, show or []
+        paths.open_model(model), data, level, report, dialect, show or []
     )
     evaluating.print_scores(scores, json)
 
@@ -155,6 +173,9 @@ def compare(
     time: Time = None,
     missing: Missing = None,
     decimal: Decimal = None,
+    sheet: Sheet = None,
+    header: Header = None,
+    no_header: NoHeader = False,
     day_first: DayFirst = None,
     jobs: Annotated[int, Option(help="How many fits to run at once.")] = 1,
     scheduler: Scheduler = None,
@@ -165,9 +186,8 @@ def compare(
     """Score the methods on the same folds of a table."""
     from dubio.cli import comparing
     from dubio.cli.training_table import TrainingTable
-    from dubio.files.cells import Dialect
 
-    dialect = Dialect(decimal, day_first, missing or [])
+    dialect = _dialect(decimal, sheet, header, no_header, day_first, missing)
     table = TrainingTable.read(data, target, task, dialect, drop, categorical, group, time)
     options = {"device": device, "time_limit": time_limit, "random_state": seed}
     comparing.compare(table, method, folds, level, jobs, scheduler, **options)
@@ -185,6 +205,23 @@ def export(
 
     paths.check_output(output, model)
     export_onnx(paths.open_model(model), output, level=level)
+
+
+def _dialect(
+    decimal: str | None,
+    sheet: str | None,
+    header: int | None,
+    no_header: bool,
+    day_first: bool | None = None,
+    missing: list[str] | None = None,
+) -> "Dialect":
+    from dubio.files.cells import Dialect
+
+    if header and no_header:
+        raise ValueError("pass --header or --no-header, not both")
+    if no_header:
+        return Dialect(decimal, day_first, missing or [], sheet, None)
+    return Dialect(decimal, day_first, missing or [], sheet, header or "auto")
 
 
 def main() -> None:

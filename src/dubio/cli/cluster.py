@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from dubio.files.reading import Piece, is_parquet, parquet_pieces, read_piece
+from dubio.files.formats.parquet import Piece, is_parquet, parquet_pieces, read_piece
 from dubio.files.table import Table
 from dubio.tabular.estimators import AnyEstimator
 

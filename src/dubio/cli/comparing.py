@@ -17,6 +17,7 @@ from dubio.cli.evaluating import assess
 from dubio.cli.training_table import TrainingTable
 from dubio.evaluation.scores import overall_scores
 from dubio.files.dates import timestamps
+from dubio.files.table import as_targets
 from dubio.tabular.folds import Folds
 from dubio.tabular.methods import METHODS
 
@@ -69,9 +70,10 @@ def _trial(
     start = time.perf_counter()
     model = table.fit(train, **options)
     seconds = time.perf_counter() - start
-    outcomes = table.targets.iloc[test]
+    targets = model.fitted_.targets
+    outcomes = as_targets(targets.read(table.targets.iloc[test], table.dialect))
     known = outcomes.isin(model.classes_.tolist()) if table.classifies else outcomes.notna()
-    test = test[known.all(axis=1).to_numpy()]
-    inputs = table.inputs.holding(table.inputs.frame.iloc[test])
-    y = model.fitted_.targets.observed(table.targets.iloc[test])
+    scored = known.all(axis=1).to_numpy()
+    inputs = table.inputs.holding(table.inputs.frame.iloc[test[scored]])
+    y = targets.observed(outcomes[scored])
     return overall_scores([assess(model, inputs, y, level)]) | {"seconds": seconds}

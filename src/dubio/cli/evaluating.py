@@ -32,7 +32,7 @@ def score_file(
     data: Path,
     level: float,
     report: Path | None,
-    decimal: str | None,
+    dialect: cells.Dialect,
     also_shown: Sequence[str] = (),
 ) -> dict[str, float]:
     """Scores are sums over batches, and the report takes a sample, so memory stays level."""
@@ -48,7 +48,7 @@ def score_file(
 
     def assessments() -> Iterator[Assessment]:
         nonlocal n_unlabelled
-        for table, y in _with_outcomes(model, data, decimal):
+        for table, y in _with_outcomes(model, data, dialect):
             known = pd.DataFrame(y).notna().all(axis=1).to_numpy()
             n_unlabelled += int((~known).sum())
             if known.any():
@@ -136,21 +136,23 @@ class _Reservoir:
 
 
 def _with_outcomes(
-    model: Classifier | Regressor, data: Path, decimal: str | None
+    model: Classifier | Regressor, data: Path, given: cells.Dialect
 ) -> Iterator[tuple[Table, Outcomes]]:
     """A few rows' inputs and outcomes at a time. A missing outcome is NaN or None."""
     dialect = model.dialect or cells.Dialect()
-    dialect = replace(dialect, decimal=decimal or dialect.decimal)
-    for batch in read_batches(data):
+    dialect = replace(dialect, decimal=given.decimal or dialect.decimal)
+    for batch in read_batches(data, given):
         frame = batch.frame
-        names = [spelled_as(name, frame.columns, str(data)) for name in model.target_names_]
+        names = [
+            spelled_as(name, frame.columns, str(data), batch.hint) for name in model.target_names_
+        ]
         if isinstance(model, Classifier):
             y = _known_labels(dialect.blanked(frame[names[0]]), model.classes_)
         else:
-            y = np.stack([cells.read_numbers(frame[name], dialect) for name in names], 1)
+            y = model.fitted_.targets.read(frame[names], dialect).to_numpy()
         for start in range(0, len(frame), CHUNK_ROWS):
             rows = slice(start, start + CHUNK_ROWS)
-            yield inputs_of(model, batch.holding(frame.iloc[rows]), decimal), y[rows]
+            yield inputs_of(model, batch.holding(frame.iloc[rows]), given.decimal), y[rows]
 
 
 def _known_labels(values: pd.Series, classes: Labels) -> Labels:

@@ -22,12 +22,12 @@ def predict_file(
     output: Path,
     level: float,
     scheduler: str | None,
-    decimal: str | None,
+    dialect: Dialect,
 ) -> None:
     check_level(level, "--level")
-    score = partial(with_predictions, level=level, decimal=decimal)
+    score = partial(with_predictions, level=level, decimal=dialect.decimal)
     if scheduler is None:
-        with closing(read_batches(data)) as batches:
+        with closing(read_batches(data, dialect)) as batches:
             write_batches(output, (score(model, batch) for batch in batches))
     else:
         write_batches(output, scored_pieces(scheduler, model, data, score))
@@ -51,4 +51,6 @@ def inputs_of(model: AnyEstimator, batch: Table, decimal: str | None) -> Table:
     frame = batch.frame
     if not hasattr(model, "feature_names_in_"):
         frame = frame.drop(columns=model.target_names_, errors="ignore")
-    return replace(batch, frame=frame, decimal=Dialect(decimal).decimal)
+    # With no header, a file holds either the inputs alone or all of training's columns.
+    named = batch.named or frame.shape[1] != model.n_features_in_
+    return replace(batch, frame=frame, named=named, decimal=decimal)

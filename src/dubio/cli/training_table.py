@@ -1,6 +1,6 @@
 """A training file, divided into inputs, targets and the columns that guide the fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ import pandas as pd
 
 from dubio._base.arrays import Floats, Labels, Positions
 from dubio.files import cells
+from dubio.files.numbers import mixed_units, number_style, read_numbers
 from dubio.files.reading import read_cells, settled_dialect
 from dubio.files.table import Table, spelled_as
 from dubio.tabular.estimators.classifier import Classifier
@@ -43,13 +44,13 @@ class TrainingTable:
         time: str | None,
         weight: str | None = None,
     ) -> Self:
-        table = read_cells(path)
+        table = read_cells(path, dialect)
         frame = table.frame
         if frame.empty:
             raise ValueError(f"{path} has a header but no rows")
 
         def found(name: str) -> str:
-            return spelled_as(name, frame.columns, str(path))
+            return spelled_as(name, frame.columns, str(path), table.hint)
 
         targets = list(dict.fromkeys(map(found, targets)))
         dialect = settled_dialect(table, dialect)
@@ -57,11 +58,12 @@ class TrainingTable:
         classifies = task == "classification"
         if task == "auto":
             classifies = _holds_labels(frame[targets[0]], dialect)
-        read = _read_labels if classifies else cells.read_numbers
-        outcomes = pd.DataFrame({name: read(frame[name], dialect) for name in targets})
-        weights = None if weight is None else cells.read_numbers(frame[weight], dialect)
+        outcomes = frame[targets]
+        if classifies:
+            outcomes = pd.DataFrame({name: _read_labels(frame[name], dialect) for name in targets})
+        weights = None if weight is None else read_numbers(frame[weight], dialect)
         left_out = [*targets, *map(found, drop or []), *([weight] if weight else [])]
-        inputs = table.holding(frame.drop(columns=left_out))
+        inputs = replace(table, frame=frame.drop(columns=left_out), named=True)
         categorical = [found(name) for name in categorical or []]
         return cls(inputs, outcomes, classifies, dialect, categorical, group, time, weights)
 
@@ -87,8 +89,13 @@ def _read_labels(values: pd.Series, dialect: cells.Dialect) -> Labels:
     """Each label in its commonest spelling, or None for a gap."""
     values = dialect.blanked(values)
     if not pd.api.types.is_numeric_dtype(values):
+        if cells.na_label(values) == "unclear":
+            raise ValueError(
+                f"the target {values.name!r} holds 'NA' about as often as its classes; pass "
+                "--missing NA if it marks a gap, or give that class another name"
+            )
         return cells.tidied(values)
-    numbers = cells.read_numbers(values, dialect)
+    numbers = read_numbers(values, dialect)
     gaps = np.isnan(numbers)
     whole = (numbers[~gaps] == numbers[~gaps].round()).all()
     return (values if whole else values.astype(str)).astype(object).mask(gaps, None).to_numpy()
@@ -97,8 +104,10 @@ def _read_labels(values: pd.Series, dialect: cells.Dialect) -> Labels:
 def _holds_labels(values: pd.Series, dialect: cells.Dialect) -> bool:
     """Text, two values, or a few whole numbers. Codes read as amounts would give wrong answers."""
     values = dialect.blanked(values)
-    style = cells.number_style(values, dialect)
-    if style is None or cells.zero_padded(values):
+    style = number_style(values, dialect)
+    if style is None:
+        return not mixed_units(values)
+    if cells.zero_padded(values):
         return True
     numbers = style.read(values)
     distinct = np.unique(numbers[~np.isnan(numbers)])

@@ -3,15 +3,27 @@
 import re
 import warnings
 from dataclasses import dataclass
+from datetime import date
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.api import types
 from pandas.tseries.api import guess_datetime_format
+from pyarrow import compute
 
-from dubio._base.arrays import Floats
-from dubio.files.cells import Dialect, distinct, number_style, refuse
+from dubio._base.arrays import Floats, Positions
+from dubio.files.cells import Dialect, distinct, refuse
+from dubio.files.numbers import number_style
 from dubio.storage import storable
+
+_OFFSET = (
+    r"^(?P<clock>.*:\d\d(?:\.\d+)?(?: ?[AaPp][Mm])?) ?(?P<offset>Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
+)
+_SEVERAL_OFFSETS = "several offsets"
+_SERIAL = re.compile(r"\d{5}([.,]\d+)?")
+_SERIAL_ADVICE = "that is a spreadsheet's serial number for a day; format the column as dates"
+_YEARS_AHEAD = 10  # Two-digit years whose middle lies further ahead belong to the last century.
 
 
 @storable("date_style")
@@ -19,47 +31,74 @@ from dubio.storage import storable
 class DateStyle:
     """A `strptime` pattern. ISO 8601 is always understood as well.
 
-    `zone` is that of training's timestamps. Later ones without a zone are taken to be in it.
+    `zone` is that of training's timestamps, and later ones without a zone are taken to be in it.
+    Where training had no zone, a time is what its own clock showed. Two-digit years lie in the
+    hundred years from `first_year`.
     """
 
     pattern: str = "ISO8601"
     zone: str | None = None
+    first_year: int = 1969
 
     def read(self, values: pd.Series) -> Floats:
-        """Seconds since 1970, in UTC where a zone is given."""
+        """Seconds since 1970, in UTC where there is a zone."""
         if isinstance(values.dtype, pd.PeriodDtype):
             values = values.dt.to_timestamp()
         if types.is_datetime64_any_dtype(values):
             times = pd.to_datetime(values)
-            if self.zone is not None and times.dt.tz is None:
-                earlier = np.ones(len(times), dtype=bool)
-                times = times.dt.tz_localize(self.zone, earlier, nonexistent="shift_forward")
-            return _seconds(times)
+            if times.dt.tz is None:
+                return self._from_clock(times, values)
+            return _seconds(times if self.zone else times.dt.tz_localize(None))
         codes, texts = distinct(values)
-        seconds = self.parse(texts)
-        if np.isnan(seconds).any():
-            refuse("dates", values, codes == np.isnan(seconds).argmax())
-        return np.append(seconds, np.nan)[codes]
+        clock, offsets = self.parse(texts)
+        if clock.isna().any():
+            first = int(clock.isna().argmax())
+            advice = _SERIAL_ADVICE if _SERIAL.fullmatch(texts[first]) else ""
+            refuse("dates", values, codes == first, advice)
+        is_zoned = ~np.isnan(offsets) & (self.zone is not None)
+        seconds = self._from_clock(clock.mask(is_zoned), values)
+        return np.append(np.where(is_zoned, _seconds(clock) - offsets, seconds), np.nan)[codes]
 
-    def parse(self, texts: list[str]) -> Floats:
-        cells = pd.Series(texts, dtype=object)
+    def as_times(self, values: pd.Series) -> pd.DatetimeIndex:
+        times = pd.to_datetime(self.read(values), unit="s", utc=self.zone is not None).round("us")
+        return times if self.zone in (None, _SEVERAL_OFFSETS) else times.tz_convert(self.zone)
+
+    def parse(self, texts: list[str]) -> tuple[pd.Series, Floats]:
+        """What each text's clock shows, and its offset from UTC in seconds, or NaN."""
+        cells, offsets = _without_offsets(texts)
         own, iso = (
-            _seconds(pd.to_datetime(cells, format=pattern, errors="coerce", utc=True))
-            for pattern in (self.pattern, "ISO8601")
+            pd.to_datetime(cells, format=pattern, errors="coerce", utc=True).dt.tz_localize(None)
+            for pattern in (re.sub(" ?(%z|%Z|Z)$", "", self.pattern), "ISO8601")
         )
-        return np.where(np.isnan(own), iso, own)
+        own, iso = own.dt.as_unit("us"), iso.dt.as_unit("us")
+        if "%y" in self.pattern:
+            centuries = (own.dt.year - self.first_year) // 100
+            for moved in set(centuries.dropna()) - {0}:
+                own = own.mask(centuries == moved, own - pd.DateOffset(years=100 * int(moved)))
+        return own.fillna(iso), offsets
+
+    def _from_clock(self, clock: pd.Series, values: pd.Series) -> Floats:
+        if self.zone is None or clock.isna().all():
+            return _seconds(clock)
+        if self.zone == _SEVERAL_OFFSETS:
+            raise ValueError(
+                f"column {values.name!r} was fitted on times with several offsets from UTC, so "
+                f"{clock.dropna().iloc[0]} needs one too, such as -05:00"
+            )
+        earlier = np.ones(len(clock), dtype=bool)
+        return _seconds(clock.dt.tz_localize(self.zone, earlier, nonexistent="shift_forward"))
 
 
 def date_style(values: pd.Series, dialect: Dialect) -> DateStyle | None:
     """How the column writes dates, or None if it holds something else."""
     if types.is_datetime64_any_dtype(values):
-        return DateStyle(zone=values.dt.tz and str(values.dt.tz))
+        return DateStyle(zone=_zone_of(pd.to_datetime(values)))
     if isinstance(values.dtype, pd.PeriodDtype):
         return DateStyle()
     texts = distinct(values)[1]
     probes = texts[:: max(len(texts) // 10, 1)]
     patterns = sorted({pattern for text in probes for pattern in _patterns(text)})
-    readings = {pattern: DateStyle(pattern).parse(texts) for pattern in patterns}
+    readings = {pattern: _seconds(DateStyle(pattern).parse(texts)[0]) for pattern in patterns}
     shares = {pattern: np.mean(~np.isnan(seconds)) for pattern, seconds in readings.items()}
     best = [pattern for pattern in patterns if shares[pattern] == max(shares.values()) >= 0.8]
     if any(not np.array_equal(readings[best[0]], readings[p], equal_nan=True) for p in best):
@@ -70,7 +109,50 @@ def date_style(values: pd.Series, dialect: Dialect) -> DateStyle | None:
                 "dubio.Dialect(day_first=...))"
             )
         best.sort(key=lambda own: (own.find("%d") < own.find("%m")) != dialect.day_first)
-    return DateStyle(best[0]) if best else None
+    if not best:
+        return None
+    clock, offsets = DateStyle(best[0]).parse(texts)
+    return DateStyle(best[0], _zone_at(offsets), _first_year(clock.dropna().dt.year.to_numpy()))
+
+
+def _zone_of(times: pd.Series) -> str | None:
+    """The zone's name, or else its offset. `str` of a zone is not always something to read back."""
+    zone = times.dt.tz
+    if zone is None:
+        return None
+    name = getattr(zone, "key", None) or getattr(zone, "zone", None)
+    return name or _zone_at(_seconds(times.dt.tz_localize(None)) - _seconds(times))
+
+
+def _zone_at(offsets: Floats) -> str | None:
+    minutes = np.unique((offsets[~np.isnan(offsets)] / 60).round()).astype(int).tolist()
+    if len(minutes) != 1:
+        return _SEVERAL_OFFSETS if minutes else None
+    return "{}{:02}:{:02}".format("-" if minutes[0] < 0 else "+", *divmod(abs(minutes[0]), 60))
+
+
+def _first_year(years: Positions) -> int:
+    """The century that is centred on the shortest run of years that these digits can mean."""
+    digits = np.unique(years % 100)
+    gaps = np.diff(digits, append=digits[0] + 100)
+    start, length = int(digits[(gaps.argmax() + 1) % len(digits)]), 100 - int(gaps.max())
+    latest_middle = date.today().year + _YEARS_AHEAD
+    middle = latest_middle - (latest_middle - start - length // 2) % 100
+    return middle - 49
+
+
+def _without_offsets(texts: list[str]) -> tuple[pd.Series, Floats]:
+    whole = pa.array(texts, pa.string())
+    found = compute.extract_regex(whole, _OFFSET)
+    clock = compute.coalesce(compute.struct_field(found, "clock"), whole)
+    codes, names = pd.factorize(compute.struct_field(found, "offset").to_numpy(False))
+    seconds = [_offset_seconds(name) for name in names]
+    return pd.Series(clock.to_numpy(False), dtype=object), np.array([*seconds, np.nan])[codes]
+
+
+def _offset_seconds(name: str) -> float:
+    digits = re.sub(r"\D", "", name).ljust(4, "0")
+    return (3600 * int(digits[:2]) + 60 * int(digits[2:])) * (-1 if name[0] == "-" else 1)
 
 
 def timestamps(values: pd.Series, dialect: Dialect) -> Floats:

@@ -1,7 +1,7 @@
 """NumPy, pandas and polars tables, and batches from a file, as one type."""
 
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
@@ -22,20 +22,23 @@ class Table:
     """A frame with text for column names, and what is known about how its cells were written.
 
     Columns that came without names are called x0, x1, ... `separator` is that of a text file, and
-    `decimal` is the decimal mark if the user named one for this table.
+    `decimal` is the decimal mark if the user named one for this table. `hint` says where else
+    to look for a column that is missing.
     """
 
     frame: pd.DataFrame
     named: bool = True
     separator: str | None = None
     decimal: str | None = None
+    hint: str = ""
 
     def holding(self, frame: pd.DataFrame) -> Self:
         """Other rows or columns from the same source."""
         return replace(self, frame=frame)
 
 
-TableLike: TypeAlias = Table | pd.DataFrame | TensorLike
+Record: TypeAlias = Mapping[str, object]
+TableLike: TypeAlias = Table | pd.DataFrame | pd.Series | Record | Sequence[Record] | TensorLike
 
 
 def as_table(X: TableLike) -> Table:
@@ -44,6 +47,10 @@ def as_table(X: TableLike) -> Table:
     if sparse.issparse(X):
         raise TypeError("sparse input is not supported: pass X.toarray()")
     given = X.to_pandas() if hasattr(X, "to_pandas") else X
+    if isinstance(given, pd.Series):
+        given = _frame_of_series(given)
+    elif isinstance(given, Mapping) or _holds_records(given):
+        given = frame_of_records(given, "X").infer_objects()
     frame = pd.DataFrame(
         given if isinstance(given, pd.DataFrame) else _as_matrix(given), copy=False
     )
@@ -64,6 +71,40 @@ def as_table(X: TableLike) -> Table:
     return Table(frame, named)
 
 
+def frame_of_records(records: object, source: str) -> pd.DataFrame:
+    """From one record, a list of them, or a mapping from each name to a whole column."""
+    if isinstance(records, Mapping):
+        is_column = [
+            isinstance(v, Collection) and not isinstance(v, str | bytes) for v in records.values()
+        ]
+        if is_column and all(is_column):
+            return _frame_of_columns(records, source)
+        records = [records]
+    if not isinstance(records, Sequence) or not all(isinstance(r, Mapping) for r in records):
+        raise ValueError(f"{source} must hold one record of names and values, or a list of them")
+    return pd.DataFrame([dict(record) for record in records], dtype=object)
+
+
+def _frame_of_columns(columns: Mapping[str, Collection[object]], source: str) -> pd.DataFrame:
+    # {"rows": [{...}, {...}]} wraps a table. As one column it would lose the names inside.
+    if len(columns) == 1 and _holds_records(inner := next(iter(columns.values()))):
+        return frame_of_records(inner, source)
+    if len({len(values) for values in columns.values()}) > 1:
+        raise ValueError(f"the columns of {source} differ in length")
+    return pd.DataFrame(dict(columns), dtype=object).reset_index(drop=True)
+
+
+def _holds_records(X: object) -> bool:
+    return isinstance(X, list | tuple) and bool(X) and isinstance(X[0], Mapping)
+
+
+def _frame_of_series(values: pd.Series) -> pd.DataFrame:
+    """A row of a frame has names for its index. Any other Series is a column."""
+    if len(values) and all(isinstance(label, str) for label in values.index):
+        return pd.DataFrame([values.to_dict()])
+    return values.to_frame(values.name if isinstance(values.name, str) else 0)
+
+
 def check_distinct(names: pd.Index, source: str) -> None:
     if names.has_duplicates:
         twice = listed(list(names[names.duplicated()].unique()))
@@ -75,7 +116,7 @@ def as_targets(y: TableLike) -> pd.DataFrame:
     given = y.to_pandas() if hasattr(y, "to_pandas") else y
     if isinstance(given, pd.Series):
         given = given.to_frame(given.name if isinstance(given.name, str) else "y")
-    elif not isinstance(given, pd.DataFrame):
+    elif not isinstance(given, pd.DataFrame | Mapping):
         values = _as_array(given)
         if values.ndim not in (1, 2):
             raise ValueError(f"y must have shape [N] or [N, D]; got {list(values.shape)}")
@@ -103,12 +144,12 @@ def as_column(values: TensorLike, role: str, frame: pd.DataFrame) -> pd.Series:
     return column.iloc[:, 0].rename(role)
 
 
-def spelled_as(name: str, present: Collection[str], source: str) -> str:
+def spelled_as(name: str, present: Collection[str], source: str, hint: str = "") -> str:
     """The one of `present` that is `name`, or differs from it only in letter case or blanks."""
     if name not in present:
         alike = [other for other in present if _name_key(other) == _name_key(name)]
         name = alike[0] if len(alike) == 1 else name
-    check_columns([name], present, source)
+    check_columns([name], present, source, hint)
     return name
 
 

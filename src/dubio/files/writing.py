@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -14,9 +13,9 @@ from pyarrow import compute
 from dubio._base.arrays import Booleans
 from dubio._base.output import PathLike, replacing
 from dubio.files import cells
-from dubio.files.reading import JSON_LINES, PARQUET
-from dubio.files.records import flattened, write_records
-from dubio.files.sheets import write_sheet
+from dubio.files.formats.parquet import PARQUET, write_parquet
+from dubio.files.formats.records import JSON_LINES, flattened, write_records
+from dubio.files.formats.sheets import write_sheet
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _PLAIN_NUMBER = r"^[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?$"
@@ -32,7 +31,7 @@ def write_batches(path: PathLike, frames: Iterable[pd.DataFrame]) -> None:
     ending = _ending(Path(path))
     with replacing(path) as draft:
         if ending in PARQUET:
-            _write_parquet(draft, frames)
+            write_parquet(draft, frames)
         elif ending == ".xlsx":
             write_sheet(draft, frames)
         else:
@@ -60,7 +59,7 @@ def _in_one_order(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         names = frame.columns if names is None else names
         if len(late := frame.columns.difference(names)):
             raise ValueError(
-                f"the column {late[0]!r} is in some files but not the first; predict them apart"
+                f"the column {late[0]!r} is in some files or rows, but not in the first"
             )
         absent = dict.fromkeys(names.difference(frame.columns))
         yield frame if frame.columns.equals(names) else frame.assign(**absent)[names]
@@ -129,30 +128,3 @@ def _escaped(value: str) -> str:
         return value
     runs = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
     return f"'{value}" if runs else value
-
-
-def _write_parquet(draft: Path, frames: Iterable[pd.DataFrame]) -> None:
-    import pyarrow.parquet
-
-    tables = (pa.Table.from_pandas(_one_type_each(f), preserve_index=False) for f in frames)
-    first = next(tables).replace_schema_metadata()
-    schema = pa.schema([field.with_type(_with_room(field.type)) for field in first.schema])
-    with pyarrow.parquet.ParquetWriter(draft, schema) as writer:
-        for table in chain([first], tables):
-            writer.write_table(table.cast(schema))
-
-
-def _with_room(kind: pa.DataType) -> pa.DataType:
-    """A later batch may have more categories than the first one's codes can count."""
-    if pa.types.is_dictionary(kind):
-        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
-    return kind
-
-
-def _one_type_each(frame: pd.DataFrame) -> pd.DataFrame:
-    """A workbook's column can mix numbers and text, which Parquet's cannot."""
-    loose = {name: own.replace("", None) for name, own in frame.items() if own.dtype == object}
-    for name, values in loose.items():
-        if pd.api.types.infer_dtype(values) in ("mixed", "mixed-integer", "empty"):
-            loose[name] = values.astype("string")
-    return frame.assign(**loose)

@@ -93,6 +93,8 @@ _RENAMED_1 = {
 # What the code supplied: its constants, and the defaults of fields that a file could leave out.
 _IMPLIED_1: dict[str, dict[str, object]] = {
     "Conformal": {"max_probit": 4.0},
+    "DateStyle": {"first_year": 1969},
+    "Dialect": {"sheet": None, "header": "auto"},
     "Encoder": {"max_one_hot": 16},
     "Ensemble": {"inputs": None, "extrapolation": None},
     "Evidence": {"ridge": 1e-9, "unseen_distance": 100.0, "pseudo_count": 0.5},
@@ -135,6 +137,12 @@ def _from_1(record: Record) -> Record:
     match record.tag:
         case "Date":
             fields["periods"] = [_PERIODS_1[cycle] for cycle in fields["periods"]]
+        case "DateStyle":
+            fields["zone"] = _zone_1(fields["zone"])
+        case "NumberStyle":
+            fields["unit"] = _unit_1()
+        case "Quantities":
+            fields["units"] = [_unit_1() for _ in fields["names"]]
         case "Scaling":
             n_gaps = fields.pop("gaps")
             fields |= {"saw_gaps": n_gaps > 0, "flags_gaps": n_gaps >= 10}
@@ -161,6 +169,19 @@ def _from_1(record: Record) -> Record:
             fields |= _saved_model_1(fields["state"], fields["wrappers"], fields["likelihood"])
             fields["options"] = _used_options_1(record.fields["likelihood"], fields["options"])
     return Record(_TAGS_1[record.tag], fields)
+
+
+def _zone_1(zone: str | None) -> str:
+    """With no zone, times were in UTC. pandas 2 spelled a fixed offset in a way it cannot read."""
+    if fixed := re.fullmatch(r"pytz\.FixedOffset\((-?)(\d+)\)", zone or ""):
+        return "{}{:02}:{:02}".format(fixed[1] or "+", *divmod(int(fixed[2]), 60))
+    return zone or "UTC"
+
+
+def _unit_1() -> Record:
+    """34% was read as 34."""
+    fields = {"name": "", "others": [], "percent_as_share": False, "max_share": float("inf")}
+    return Record("unit", fields)
 
 
 def _head_1(kind: str, size: int) -> Record:

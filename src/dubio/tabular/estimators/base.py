@@ -139,7 +139,10 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
             needed = [column.name for column in encoder.columns if not isinstance(column, Ignored)]
             if absent := [name for name in needed if name not in present]:
                 others = frame.columns.difference(names, sort=False)
-                spellings = {spelled_as(name, others, "the table"): name for name in absent}
+                others = others if len(others) else frame.columns
+                spellings = {
+                    spelled_as(name, others, "the table", table.hint): name for name in absent
+                }
                 frame = frame.rename(columns=spellings)
         elif frame.shape[1] != len(names):
             raise ValueError(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dubio import decisions
 from dubio._base.arrays import Floats, Labels, Positions, TensorLike
-from dubio._base.checks import as_tensor, check_choice, check_device
+from dubio._base.checks import as_tensor, check_choice, check_device, listed
 from dubio._base.chunks import chunk_slices
 from dubio._base.distributed import single_process
 from dubio._base.randomness import private_randomness
@@ -23,6 +23,7 @@ from dubio.evaluation.profile import Profile
 from dubio.evaluation.scores import held_out_scores
 from dubio.files import cells
 from dubio.files.dates import timestamps
+from dubio.files.numbers import mixed_units
 from dubio.files.table import TableLike, as_column, as_table
 from dubio.predictive import Predictive
 from dubio.storage import storable
@@ -78,7 +79,8 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
     random_state: Seed
 
     @abstractmethod
-    def _infer_targets(self, outcomes: pd.DataFrame) -> _Targets: ...
+    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike) -> _Targets:
+        """From the usable `outcomes`, and `y` as it was written."""
 
     @single_process()
     def fit(
@@ -110,7 +112,7 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
         group_labels = None if groups is None else as_column(groups, "groups", frame)[kept]
         times = None if time is None else as_column(time, "time", frame)[kept]
         table = table if kept.all() else table.holding(frame[kept])
-        targets = self._infer_targets(outcomes)
+        targets = self._infer_targets(outcomes, y)
         with private_randomness(self._seed(), device), torch.no_grad():
             encoder = self._fit_encoder(
                 table, {groups: "the group"} if isinstance(groups, str) else {}
@@ -138,6 +140,7 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
         counts = {"used": len(x), "left out": len(frame) - len(x), "held out": len(rows)}
         outlier_rows = table.frame.index[outliers.numpy()]
         notes = trained.notes + [_OUTLIER_NOTE.format(row + 1) for row in outlier_rows]
+        notes += _unit_notes(table.frame)
         self.fitted_ = Fitted(
             encoder,
             layout,
@@ -196,6 +199,7 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
         """
         fitted = self._fitted()
         predictive = fitted.predict(self._encoded(X))
+        y = fitted.targets.read(y, fitted.encoder.dialect)
         kept, outcomes, weight = self._usable_rows(len(predictive), y, sample_weight, 1)
         groups = None if by is None else _group_keys(X, by)[kept]
         observed = fitted.targets.observed(outcomes)
@@ -244,6 +248,12 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
             for rows, _, x in self._chunks(X)
         ]
         return torch.cat(regions)
+
+
+def _unit_notes(frame: pd.DataFrame) -> list[str]:
+    mixed = {name: mixed_units(values) for name, values in frame.items()}
+    note = "column {!r} mixes the units {}; convert it to one, and more of it can be used"
+    return [note.format(name, listed(units)) for name, units in mixed.items() if units]
 
 
 def _group_keys(X: TableLike, by: TensorLike) -> Labels:

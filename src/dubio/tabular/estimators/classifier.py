@@ -10,7 +10,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 
 from dubio._base.arrays import Booleans, Floats, Labels, TensorLike
-from dubio.files.cells import Dialect
+from dubio.files.cells import Dialect, na_label
 from dubio.files.table import TableLike, as_targets
 from dubio.predictive import ClassPredictive
 from dubio.storage import storable
@@ -41,7 +41,16 @@ class Labelled(ClassifierMixin):  # type: ignore[misc]
         labels = outcomes.iloc[:, 0]
         if isinstance(getattr(labels.dtype, "categories", None), pd.IntervalIndex):
             labels = labels.astype(str).where(labels.notna())
-        return labels.mask(labels.isin([""])).to_frame() if labels.dtype.kind == "O" else outcomes
+        if labels.dtype.kind != "O":
+            return outcomes
+        na_is_gap = labels.isin(["NA"]).any() and self._is_na_a_gap(labels)
+        return labels.mask(labels.isin(["", "NA"] if na_is_gap else [""])).to_frame()
+
+    def _is_na_a_gap(self, labels: pd.Series) -> bool:
+        """As in a file, unless the user says so. A fitted class of that name stays a class."""
+        if self.dialect is not None and "NA" in self.dialect.missing:
+            return True
+        return na_label(labels) == "gap" and "NA" not in getattr(self, "classes_", ())
 
 
 @storable("estimator.classifier")
@@ -91,5 +100,5 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         find = partial(self._fitted().conformal.label_set, level=level, per_class=per_class)
         return self._regions(X, by, find).numpy()
 
-    def _infer_targets(self, outcomes: pd.DataFrame) -> ClassTarget:
+    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike) -> ClassTarget:
         return ClassTarget.infer(outcomes)

@@ -10,9 +10,10 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
 from dubio._base.arrays import Floats, TensorLike
-from dubio._base.checks import check_choice
+from dubio._base.checks import check_choice, listed
 from dubio.calibration.conformal import Side
-from dubio.files.cells import Dialect, number_style
+from dubio.files.cells import Dialect
+from dubio.files.numbers import NumberStyle, mixed_units, number_style
 from dubio.files.table import TableLike, as_targets
 from dubio.predictive import RegressionPredictive
 from dubio.predictive.target_map import TargetMap
@@ -99,17 +100,22 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         outcomes = as_targets(y)
         dialect = self.dialect or Dialect()
         for name, given in outcomes.items():
-            values = dialect.blanked(given)
-            style = number_style(values, dialect)
-            if style is None:
-                raise ValueError(
-                    f"the target {name!r} holds {values.dropna().iloc[0]!r}, not numbers; "
-                    "for labels, use classification"
-                )
-            outcomes[name] = style.read(values)
+            outcomes[name] = self._style_of(given).read(dialect.blanked(given))
         return outcomes
 
-    def _infer_targets(self, outcomes: pd.DataFrame) -> NumericTargets:
+    def _style_of(self, target: pd.Series) -> NumberStyle:
+        dialect = self.dialect or Dialect()
+        values = dialect.blanked(target)
+        if (style := number_style(values, dialect)) is not None:
+            return style
+        mixed = mixed_units(values)
+        found = f"mixes {listed(mixed)}" if mixed else f"holds {values.dropna().iloc[0]!r}"
+        raise ValueError(
+            f"the target {target.name!r} {found}, and needs numbers in one unit; "
+            "for labels, use classification"
+        )
+
+    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike) -> NumericTargets:
         check_choice("likelihood", self.likelihood, NOISE_SHAPES)
         names = list(outcomes.columns)
         bounds: Any = self.bounds  # A list is one target's two ends, or an entry for each target.
@@ -124,4 +130,5 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
             if self.likelihood == "mixture":
                 raise ValueError(f"method={self.method!r} has no mixture likelihood; use 'normal'")
             shape = "normal"
-        return NumericTargets(names, TargetMap.stack(maps), torch.ones(()), shape)
+        units = [self._style_of(given).unit for _, given in as_targets(y).items()]
+        return NumericTargets(names, TargetMap.stack(maps), torch.ones(()), shape, units)

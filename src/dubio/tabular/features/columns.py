@@ -15,6 +15,7 @@ from torch import Tensor
 from dubio._base.arrays import Floats, Positions
 from dubio.files import cells
 from dubio.files.dates import DateStyle, date_style
+from dubio.files.numbers import NumberStyle, number_style
 from dubio.storage import storable
 
 MAX_LEVELS = 10_000
@@ -33,10 +34,10 @@ _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 @dataclass(frozen=True)
 class Number:
     name: str
-    style: cells.NumberStyle
+    style: NumberStyle
 
     def describe(self) -> str:
-        return "number"
+        return f"number{self.style.unit.describe()}"
 
     def label(self, value: float) -> str:
         return f"{value:.6g}"
@@ -134,7 +135,7 @@ def infer(name: str, values: pd.Series, *, categorical: bool, dialect: cells.Dia
     values = dialect.blanked(values)
     if categorical or isinstance(values.dtype, pd.CategoricalDtype):
         return _category(name, values)
-    if (style := cells.number_style(values, dialect)) is not None:
+    if (style := number_style(values, dialect)) is not None:
         numbers = style.read(values)
         if np.isnan(numbers).all():
             return Ignored(name, "empty")

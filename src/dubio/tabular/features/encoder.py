@@ -13,7 +13,8 @@ from torch import Tensor
 from dubio._base.checks import as_tensor, check_columns
 from dubio._base.chunks import chunk_slices
 from dubio.evaluation.profile import Profile, ProfiledColumn
-from dubio.files.cells import Dialect, NumberStyle, decimal_mark
+from dubio.files.cells import Dialect
+from dubio.files.numbers import NumberStyle, decimal_mark, settled
 from dubio.files.table import Table
 from dubio.storage import storable
 from dubio.tabular.features import columns
@@ -46,11 +47,11 @@ class Encoder:
         """`unused` names the columns to ignore, each with the reason."""
         frame = table.frame
         check_columns(categorical, frame.columns, "the table")
-        settled = dialect.settled(frame)
+        own_dialect = settled(dialect, frame)
         kinds = [
             Ignored(name, unused[name])
             if name in unused
-            else columns.infer(name, values, categorical=name in categorical, dialect=settled)
+            else columns.infer(name, values, categorical=name in categorical, dialect=own_dialect)
             for name, values in frame.items()
         ]
         if all(isinstance(kind, Ignored) for kind in kinds):
@@ -93,7 +94,7 @@ class Encoder:
         frame, styles = table.frame, self._styles
         kinds = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True))
         # Columns that are numbers already come out together, since each look-up is slow.
-        ready = [n for n, style in styles.items() if kinds[n].kind in "fiub" and not style.missing]
+        ready = [n for n, style in styles.items() if kinds[n].kind in "fiub" and style.takes_any]
         block = (frame if ready == list(kinds) else frame[ready]).to_numpy(float, na_value=np.nan)
         if np.isinf(block).any():
             ready = []  # Reading them one by one names the cell.

@@ -12,6 +12,8 @@ from dubio._base.arrays import Labels
 from dubio._base.checks import as_tensor, listed
 from dubio.calibration import rescaling
 from dubio.calibration.conformal import Conformal
+from dubio.files.cells import Dialect
+from dubio.files.table import TableLike
 from dubio.likelihoods import Categorical
 from dubio.predictive import ClassPredictive, Predictive
 from dubio.storage import storable
@@ -60,6 +62,10 @@ class ClassTarget:
     @property
     def head(self) -> Head:
         return Head.of(Categorical(), len(self.labels))
+
+    def read(self, y: TableLike, dialect: Dialect) -> TableLike:
+        """Labels have no units, so later ones are read as the first were."""
+        return y
 
     def observed(self, outcomes: pd.DataFrame) -> Labels:
         return outcomes.iloc[:, 0].to_numpy()

@@ -11,6 +11,10 @@ from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor
 from dubio.calibration import rescaling
 from dubio.calibration.conformal import Conformal
+from dubio.files.cells import Dialect
+from dubio.files.numbers import read_numbers
+from dubio.files.table import TableLike, as_targets
+from dubio.files.units import Unit
 from dubio.likelihoods import Normal, NormalMixture, StudentT
 from dubio.predictive import Predictive, RegressionPredictive
 from dubio.predictive.target_map import TargetMap
@@ -34,6 +38,7 @@ class NumericTargets:
     target_map: TargetMap
     noise_factor: Tensor
     noise_shape: str
+    units: list[Unit]
     epistemic_share: Tensor | None = None
 
     @property
@@ -47,6 +52,15 @@ class NumericTargets:
     def discrete(self) -> bool:
         """Whether outcomes can repeat by chance."""
         return bool(self.target_map.whole.all())
+
+    def read(self, y: TableLike, dialect: Dialect) -> pd.DataFrame:
+        """Later outcomes, in the units of those that it was fitted on."""
+        given = as_targets(y)
+        given = given[self.names] if set(given.columns) == set(self.names) else given
+        if given.shape[1] != len(self.names):
+            raise ValueError(f"y has {given.shape[1]} columns; the model has {len(self.names)}")
+        pairs = zip(given.items(), self.units, strict=True)
+        return pd.DataFrame({name: read_numbers(own, dialect, unit) for (name, own), unit in pairs})
 
     def observed(self, outcomes: pd.DataFrame) -> Floats:
         if set(outcomes.columns) == set(self.names):
