@@ -15,6 +15,7 @@ import dubio
 from dubio import Dialect
 from dubio.files.formats import grids
 from dubio.files.reading import read_batches
+from dubio.tabular.estimators import calibrated
 
 
 @pytest.fixture
@@ -202,7 +203,21 @@ def test_an_endless_cell_is_refused_before_the_file_ends(tmp_path, start, filler
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
 def test_wide_tables_come_in_fewer_rows_at_a_time(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(grids, "BATCH_CELLS", 1000)
-    table = pd.DataFrame(np.ones((25, 100))).add_prefix("c")
+    monkeypatch.setattr(grids, "BATCH_CELLS", 2000)
+    table = pd.DataFrame(np.arange(5000.0).reshape(25, 200)).add_prefix("c")
     getattr(table, f"to_{name[2:]}")(tmp_path / name, index=False)
-    assert [len(batch.frame) for batch in read_batches(tmp_path / name)] == [10, 10, 5]
+    frames = [batch.frame.astype(float) for batch in read_batches(tmp_path / name)]
+    assert list(map(len, frames)) == [10, 10, 5]
+    assert (pd.concat(frames) == table).all(axis=None)
+
+
+def test_answers_are_the_same_in_small_chunks(house_model, town_model, monkeypatch):
+    table, price = houses(50)
+    table = table.assign(price=price, area=table.area.mask(table.index > 40, 900))
+    models = house_model, town_model
+    whole = [(m.predict_dist(table).to_frame(), m.label_next(table).tolist()) for m in models]
+    monkeypatch.setattr(calibrated, "_READ_CELLS", 100)
+    monkeypatch.setattr(calibrated, "_CHUNK_CELLS", 40)
+    for model, (answers, chosen) in zip(models, whole, strict=True):
+        pd.testing.assert_frame_equal(model.predict_dist(table).to_frame(), answers)
+        assert model.label_next(table).tolist() == chosen

@@ -78,7 +78,9 @@ class Dialect:
 
 def zero_padded(values: pd.Series) -> bool:
     """Whether the column holds codes such as 007."""
-    return values.dtype.kind in "OU" and any(re.fullmatch(r"0\d+", t) for t in distinct(values)[1])
+    if values.dtype.kind not in "OU":
+        return False
+    return bool(values.astype("string[pyarrow]").str.fullmatch(r"\s*0\d+\s*").any())
 
 
 def is_number(text: str) -> bool:

@@ -29,11 +29,14 @@ def settled(dialect: Dialect, frame: pd.DataFrame) -> Dialect:
 
 def decimal_mark(frame: pd.DataFrame, names: Collection[str] | None = None) -> str | None:
     """The decimal mark, if some column can be read with only one and no column disagrees."""
-    votes = set()
+    votes: set[str] = set()
     for name in frame.columns[[dtype.kind in "OU" for dtype in frame.dtypes]]:
         if names is not None and name not in names:
             continue
-        texts = distinct(frame[name].iloc[:: max(len(frame) // 200, 1)])[1]
+        sample = frame[name].iloc[:: max(len(frame) // 200, 1)]
+        if "." in votes and _plain_numbers(sample, ".") is not None:
+            continue  # It could only agree, and looking closely is slow.
+        texts = distinct(sample)[1]
         marks = [
             mark for mark in ".," if all(parse_number(text, mark) is not None for text in texts)
         ]

@@ -1,8 +1,10 @@
 """Parquet files, and folders of them."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -14,14 +16,14 @@ from dubio.files.formats.text import explained
 from dubio.files.table import Table
 
 if TYPE_CHECKING:
-    from pyarrow.parquet import FileMetaData
+    from pyarrow.parquet import FileMetaData, ParquetFile
 
 # A Parquet file or folder, one of its files, and some of that file's row groups.
 Piece = tuple[Path, Path, list[int]]
 
 PARQUET = (".parquet", ".pq")
 _GAP_IN_FOLDER_NAME = "__HIVE_DEFAULT_PARTITION__"
-_BUFFER = 1 << 14
+_BUFFER, _OPEN_COLUMNS = 1 << 14, 128
 
 
 def is_parquet(source: Path) -> bool:
@@ -55,13 +57,34 @@ def read_piece(source: Path, path: Path, groups: list[int]) -> Iterator[Table]:
         explained(path, "Parquet", pa.ArrowException),
         pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER, pre_buffer=False) as file,
     ):
-        batches = file.iter_batches(_rows_at_once(file.metadata), groups)
+        batches = _record_batches(file, groups)
         empty = [pa.RecordBatch.from_pylist([], file.schema_arrow)]
         for batch in batches if file.metadata.num_rows else empty:
             frame = batch.to_pandas(types_mapper=_exact_type, ignore_metadata=True)
             unnamed = frame.columns[frame.columns.str.fullmatch(r"__index_level_\d+__")]
             counters = [name for name in unnamed if frame[name].dtype.kind == "i"]
             yield Table(frame.drop(columns=counters).assign(**keys))
+
+
+def _record_batches(file: "ParquetFile", groups: list[int]) -> Iterator[pa.RecordBatch]:
+    """Each column that is open holds megabytes, so a wide file is read a few columns at a time."""
+    n_rows, names = _rows_at_once(file.metadata), file.schema_arrow.names
+    is_long = sum(file.metadata.row_group(group).num_rows for group in groups) > n_rows
+    if len(names) <= _OPEN_COLUMNS or not is_long:
+        yield from file.iter_batches(n_rows, groups)
+        return
+    with ExitStack() as stack:
+        streams = []
+        for start in range(0, len(names), _OPEN_COLUMNS):
+            some = names[start : start + _OPEN_COLUMNS]
+            spill = stack.enter_context(TemporaryFile())
+            with pa.ipc.new_stream(spill, pa.schema(map(file.schema_arrow.field, some))) as writer:
+                for batch in file.iter_batches(n_rows, groups, some):
+                    writer.write(batch)
+            spill.seek(0)
+            streams.append(pa.ipc.open_stream(spill))
+        for parts in zip(*streams, strict=True):
+            yield pa.record_batch([column for part in parts for column in part.columns], names)
 
 
 def _rows_at_once(metadata: "FileMetaData") -> int:

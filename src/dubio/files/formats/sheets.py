@@ -48,7 +48,9 @@ def read_sheet(source: Path, dialect: Dialect) -> Iterator[Table]:
         saved = _saved_values(source, name, stack)
         try:
             header, rows = find_header(_rows(book, name, saved, source), source, dialect)
-            is_notes = not any(column.is_telling and any(column.counts) for column in header.columns)
+            is_notes = not any(
+                column.is_telling and any(column.counts) for column in header.columns
+            )
             if is_notes and dialect.sheet is None and _has_longer(book, name, others):
                 raise ValueError(f"the first sheet of {source} looks like notes, not like data")
             for frame in table_batches(rows, header, source, _as_frame):

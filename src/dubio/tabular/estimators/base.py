@@ -130,8 +130,10 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
 
     def read_cells(self, X: TableLike) -> Tensor:
         """Each column as numbers or codes, before scaling."""
+        return self._cells_of(as_table(X))
+
+    def _cells_of(self, table: Table) -> Tensor:
         encoder: Encoder = self._fitted().encoder
-        table = as_table(X)
         frame = table.frame
         names = [column.name for column in encoder.columns]
         if table.named and encoder.named:
@@ -150,5 +152,5 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
                 f"{len(names)} features as input"
             )
         else:
-            frame.columns = pd.Index(names, dtype=object)
+            frame = frame.set_axis(pd.Index(names, dtype=object), axis=1)
         return encoder.read(table.holding(frame))

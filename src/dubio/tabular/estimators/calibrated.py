@@ -26,6 +26,7 @@ from dubio.files.dates import timestamps
 from dubio.files.numbers import mixed_units
 from dubio.files.table import TableLike, as_column, as_table
 from dubio.predictive import Predictive
+from dubio.predictive.joining import joined
 from dubio.storage import storable
 from dubio.tabular.estimators.base import TableEstimator
 from dubio.tabular.features.encoder import Encoder
@@ -42,6 +43,7 @@ _Targets = TypeVar("_Targets", ClassTarget, NumericTargets)
 
 # Rows predicted at once: enough to hide Python's overhead, few enough to keep memory small.
 CHUNK_ROWS, _DOUBT_ROWS = 8192, 1024
+_READ_CELLS, _CHUNK_CELLS = 1 << 23, 1 << 21
 # Of a time limit. The rest is left for calibration and novelty.
 _TRAINING_SHARE = 0.9
 # A slip in a target would wreck training, but still counts against the intervals.
@@ -177,12 +179,16 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
 
     def label_next(self, X: TableLike, n: int = 10) -> Positions:
         """The positions of the `n` rows whose outcomes would teach most, with no two much alike."""
-        fitted, x = self._fitted(), self._encoded(X)
-        # A whole table's opinions of every class would not fit in memory.
-        parts = [fitted.predict(rows).epistemic for rows in x.split(_DOUBT_ROWS)]
-        epistemic = torch.cat(parts).reshape(len(x), -1)
+        fitted = self._fitted()
+        parts, points = [], []
+        for _, _, x in self._chunks(X):
+            # Many rows' opinions of every class would not fit in memory.
+            parts += [fitted.predict(rows).epistemic for rows in x.split(_DOUBT_ROWS)]
+            points.append(fitted.layout.coordinates(x).nan_to_num().float())
+        epistemic = torch.cat(parts)
+        epistemic = epistemic[:, None] if epistemic.ndim == 1 else epistemic
         relative = epistemic / epistemic.mean(0).clamp(min=1e-300)
-        return decisions.label_next(relative.sum(1), fitted.layout.coordinates(x).nan_to_num(), n)
+        return decisions.label_next(relative.sum(1), torch.cat(points), n)
 
     def calibrate(
         self,
@@ -198,7 +204,7 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
         holds within every group.
         """
         fitted = self._fitted()
-        predictive = fitted.predict(self._encoded(X))
+        predictive = fitted.targets.finish(self._latent(X))
         y = fitted.targets.read(y, fitted.encoder.dialect)
         kept, outcomes, weight = self._usable_rows(len(predictive), y, sample_weight, 1)
         groups = None if by is None else _group_keys(X, by)[kept]
@@ -228,14 +234,25 @@ class CalibratedEstimator(TableEstimator[Fitted[_Targets]]):
             return int(np.random.default_rng().integers(2**31))
         return int(check_random_state(self.random_state).randint(2**31 - 1))
 
-    def _encoded(self, X: TableLike) -> Tensor:
-        return self._fitted().encoder.encode(self.read_cells(X))
-
     def _chunks(self, X: TableLike) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """A few rows at a time: their positions, their cells and their encoding."""
-        read = self.read_cells(X)
-        for rows in chunk_slices(read, CHUNK_ROWS):
-            yield rows, read[rows], self._fitted().encoder.encode(read[rows])
+        table = as_table(X)
+        n_rows, n_columns = table.frame.shape
+        # Reading has a cost for each column, so it takes more rows at a time than predicting does.
+        at_once = max(_READ_CELLS // n_columns, 1)
+        for first in range(0, max(n_rows, 1), at_once):
+            part = (
+                table
+                if n_rows <= at_once
+                else table.holding(table.frame.iloc[first : first + at_once])
+            )
+            read = self._cells_of(part)
+            for own in chunk_slices(read, min(CHUNK_ROWS, _CHUNK_CELLS // n_columns)):
+                rows = slice(first + own.start, first + min(own.stop, len(read)))
+                yield rows, read[own], self._fitted().encoder.encode(read[own])
+
+    def _latent(self, X: TableLike) -> Predictive:
+        return joined(list(self._latents(X)))
 
     def _latents(self, X: TableLike) -> Iterator[Predictive]:
         return (self._fitted().core.predict(x) for _, _, x in self._chunks(X))

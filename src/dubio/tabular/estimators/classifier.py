@@ -81,8 +81,7 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
 
     def predict_dist(self, X: TableLike) -> ClassPredictive[Floats]:
         """The distribution of each row's class, which answers in arrays."""
-        fitted = self._fitted()
-        return fitted.targets.finish(fitted.core.predict(self._encoded(X))).as_arrays()
+        return self._fitted().targets.finish(self._latent(X)).as_arrays()
 
     def predict_set(
         self,

@@ -70,8 +70,7 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
 
     def predict_dist(self, X: TableLike) -> RegressionPredictive[Floats]:
         """The distribution of each row's outcome, which answers in arrays."""
-        fitted = self._fitted()
-        return fitted.targets.finish(fitted.core.predict(self._encoded(X))).as_arrays()
+        return self._fitted().targets.finish(self._latent(X)).as_arrays()
 
     def predict_interval(
         self, X: TableLike, level: float = 0.9, *, side: Side = "both", by: TensorLike | None = None
