@@ -37,6 +37,34 @@ CLASSIFICATION = {
     "letter": "letter",
     "glass": "Type",
 }
+BUSINESS_NUMBERS = {
+    "deliveries": "time_to_delivery",
+    "car_prices": "Price",
+    "DoctorVisits": "visits",
+    "rwm1984": "docvis",
+    "gpa2": "colgpa",
+    "GrinnellHouses": "SalePrice",
+    "Star": "tmathssk",
+    "Workinghours": "hours",
+    "RainIbk": "rain",
+    "nycflights": "arr_delay",
+    "RecreationDemand": "trips",
+    "charity": "gift",
+}
+BUSINESS_CLASSES = {
+    "wa_churn": "churn",
+    "lending_club": "Class",
+    "taxi": "tip",
+    "spam7": "yesno",
+    "Caravan": "Purchase",
+    "HealthInsurance": "insurance",
+    "nassCDS": "dead",
+    "Chile": "vote",
+    "HI": "whi",
+    "resume": "received_callback",
+    "Arrests": "released",
+    "bfi": "education",
+}
 
 
 @dataclass
@@ -50,6 +78,11 @@ class Split:
     def at(cls, X, y, test):
         train = np.setdiff1d(np.arange(len(X)), test)
         return cls(X.iloc[train], y[train], X.iloc[test], y[test])
+
+    def validation(self):
+        """The training rows alone, a quarter of them standing in for the test rows."""
+        order = np.random.RandomState(1).permutation(len(self.y))
+        return self.at(self.X, self.y, order[: len(order) // 4])
 
 
 def uci(data: Path, name: str, splits):
@@ -75,6 +108,14 @@ def table_splits(data: Path, name: str):
         np.random.RandomState(s).permutation(len(X)) for s in range(3 if len(X) < 2000 else 1)
     )
     return [Split.at(X, y, order[int(0.8 * len(X)) :]) for order in orders]
+
+
+def business(data: Path, name: str):
+    """A quarter of the rows are for testing."""
+    target = (BUSINESS_NUMBERS | BUSINESS_CLASSES)[name]
+    X = pd.read_csv(data / "business" / f"{name}.csv.gz").dropna(subset=target)
+    order = np.random.RandomState(0).permutation(len(X))
+    return Split.at(X.drop(columns=target), X[target].to_numpy(), order[int(0.75 * len(X)) :])
 
 
 def wavy(seed=0):

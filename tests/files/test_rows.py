@@ -161,7 +161,8 @@ RECORDS = [{"a": 1, "b": "x"}, {"a": 2.5, "b": "y"}]
     [
         json.dumps(RECORDS),
         json.dumps(RECORDS, indent=2),
-        json.dumps({"rows": RECORDS}),
+        json.dumps({"rows": RECORDS, "count": 2}),
+        pd.DataFrame(RECORDS).to_json(orient="split"),
         "\n".join(map(json.dumps, RECORDS)),
         pd.DataFrame(RECORDS).to_json(),
         json.dumps(pd.DataFrame(RECORDS).to_dict("list")),
@@ -221,3 +222,20 @@ def test_answers_are_the_same_in_small_chunks(house_model, town_model, monkeypat
     for model, (answers, chosen) in zip(models, whole, strict=True):
         pd.testing.assert_frame_equal(model.predict_dist(table).to_frame(), answers)
         assert model.label_next(table).tolist() == chosen
+
+
+def test_readings_below_a_limit_are_not_a_second_header(read):
+    assert len(read("g,x,z\nnorth,<0.5,<1\n" + "south,1,2\n" * 5, header=1)) == 6
+
+
+def test_a_title_of_several_cells_is_not_taken_for_the_header(read):
+    with pytest.raises(ValueError, match="--header 3"):
+        read("Sales, by region, 2024\n\ng,h,y\n" + "north,a,2\n" * 5)
+
+
+@pytest.mark.parametrize(("label", "summary"), [("Total", sum), ("", sum), ("Average", np.mean)])
+def test_a_row_that_sums_up_the_others_is_refused(command, label, summary):
+    y = np.arange(20) * 1.5
+    table = pd.DataFrame({"kind": ["a"] * 20 + [label], "y": [*y, summary(y)]})
+    table.to_csv("t.csv", index=False)
+    assert "row 21 sums up" in command("fit", "t.csv", "-t", "y", "-o", "model", fails=True)

@@ -150,3 +150,28 @@ def test_without_a_training_zone_a_time_is_what_its_clock_showed():
 def test_several_offsets_leave_a_time_without_one_unclear():
     with pytest.raises(ValueError, match="several offsets"):
         times(["2020-01-01T09:00-05:00", "2020-07-01T09:00-04:00"], ["2020-03-01 09:00"])
+
+
+def test_no_decimal_mark_changes_a_stored_number():
+    assert numbers([1.234, "", 6.511, "2,5"]) == pytest.approx(
+        [1.234, np.nan, 6.511, 2.5], nan_ok=True
+    )
+    assert numbers(["1,5", "2,25"], [1.234, ""])[0] == 1.234
+
+
+def test_currencies_and_prefixes_are_units():
+    assert numbers(["$5", "USD 6.5", "$ -", "7"]) == [5, 6.5, 0, 7]
+    for training, later in [("$5", "¥5"), ("5 mW", "5 MW"), ("$1.2M", "$5,000,000")]:
+        with pytest.raises(ValueError, match="holds numbers in"):
+            numbers([training], [later])
+    assert number_style(pd.Series(["$5", "€6", "£7"]), Dialect()) is None
+
+
+def test_a_duration_is_seconds():
+    assert numbers([timedelta(minutes=1.5), ""])[0] == 90
+
+
+def test_short_dates_may_start_with_the_year():
+    days = pd.date_range("2020-01-15", periods=60, freq="11D")
+    for pattern in ("%y/%m/%d", "%d/%m/%y"):
+        assert times(days.strftime(pattern)) == list(days)

@@ -18,6 +18,7 @@ from dubio.evaluation.scores import Assessment, Outcomes, overall_scores
 from dubio.files import cells
 from dubio.files.reading import read_batches
 from dubio.files.table import Table, spelled_as
+from dubio.files.totals import check_no_totals
 from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.calibrated import CHUNK_ROWS
 from dubio.tabular.estimators.classifier import Classifier
@@ -141,7 +142,7 @@ def _with_outcomes(
     """A few rows' inputs and outcomes at a time. A missing outcome is NaN or None."""
     dialect = model.dialect or cells.Dialect()
     dialect = replace(dialect, decimal=given.decimal or dialect.decimal)
-    for batch in read_batches(data, given):
+    for batch in read_batches(data, replace(given, missing=dialect.missing)):
         frame = batch.frame
         names = [
             spelled_as(name, frame.columns, str(data), batch.hint) for name in model.target_names_
@@ -150,6 +151,7 @@ def _with_outcomes(
             y = _known_labels(dialect.blanked(frame[names[0]]), model.classes_)
         else:
             y = model.fitted_.targets.read(frame[names], dialect).to_numpy()
+            check_no_totals(frame, y[:, 0])
         for start in range(0, len(frame), CHUNK_ROWS):
             rows = slice(start, start + CHUNK_ROWS)
             yield inputs_of(model, batch.holding(frame.iloc[rows]), given.decimal), y[rows]

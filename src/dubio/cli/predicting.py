@@ -26,6 +26,7 @@ def predict_file(
 ) -> None:
     check_level(level, "--level")
     score = partial(with_predictions, level=level, decimal=dialect.decimal)
+    dialect = replace(dialect, missing=model.fitted_.encoder.dialect.missing)
     if scheduler is None:
         with closing(read_batches(data, dialect)) as batches:
             write_batches(output, (score(model, batch) for batch in batches))

@@ -12,6 +12,7 @@ from dubio.files import cells
 from dubio.files.numbers import mixed_units, number_style, read_numbers
 from dubio.files.reading import read_cells, settled_dialect
 from dubio.files.table import Table, spelled_as
+from dubio.files.totals import check_no_totals
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.plausibility import PlausibilityClassifier
 from dubio.tabular.estimators.regressor import Regressor
@@ -61,6 +62,8 @@ class TrainingTable:
         outcomes = frame[targets]
         if classifies:
             outcomes = pd.DataFrame({name: _read_labels(frame[name], dialect) for name in targets})
+        else:
+            check_no_totals(frame, read_numbers(frame[targets[0]], dialect))
         weights = None if weight is None else read_numbers(frame[weight], dialect)
         left_out = [*targets, *map(found, drop or []), *([weight] if weight else [])]
         inputs = replace(table, frame=frame.drop(columns=left_out), named=True)

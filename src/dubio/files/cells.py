@@ -26,6 +26,7 @@ _NUMBER = {
     ",": re.compile(r"[+-]?(([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)(e[+-]?\d+)?"),
 }
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+_ACCOUNTANTS_ZERO = re.compile(r"[$€£¥₹] *-|- *[$€£¥₹]")
 _ACCOUNTANTS_MINUS = re.compile(r"^(?:\((.*)\)|(.*\d) ?-)$")
 _CLOCK = re.compile(r"(\d{1,2})([:.])([0-5]\d)(?:\2([0-5]\d(?:\.\d+)?))? ?([ap]m)?")
 
@@ -76,6 +77,11 @@ class Dialect:
         return values.mask(np.isin(texts, keys(pd.Series(self.missing, dtype=object))[1])[codes])
 
 
+def holds_collections(values: pd.Series) -> bool:
+    """Whether its cells are lists or records, as JSON and Parquet can hold."""
+    return values.dtype.kind in "OV" and any(isinstance(c, list | dict) for c in values.iloc[:1000])
+
+
 def zero_padded(values: pd.Series) -> bool:
     """Whether the column holds codes such as 007."""
     if values.dtype.kind not in "OU":
@@ -97,7 +103,7 @@ def distinct(values: pd.Series, real: Collection[str] = ()) -> tuple[Positions, 
     except TypeError:
         raise TypeError(
             f"column {values.name!r} holds lists or dicts: each argument must be a string, "
-            "a number, a date or a gap"
+            "a number, a date or a gap; leave the column out, as with --drop"
         ) from None
     texts = [_text(value) for value in uniques.tolist()]
     kept = np.array([text in real or text.casefold() not in _GAPS for text in texts] + [False])
@@ -173,6 +179,8 @@ def parse_number(text: str, decimal: str) -> float | None:
         return np.nan
     if text.lstrip("+-") in ("inf", "infinity"):
         return float(text)
+    if _ACCOUNTANTS_ZERO.fullmatch(text):
+        return 0.0
     if clock := _CLOCK.fullmatch(text):
         hours, mark, minutes, seconds, half = clock.groups()
         if mark == ":" or seconds:

@@ -23,6 +23,8 @@ _OFFSET = (
 _SEVERAL_OFFSETS = "several offsets"
 _SERIAL = re.compile(r"\d{5}([.,]\d+)?")
 _SERIAL_ADVICE = "that is a spreadsheet's serial number for a day; format the column as dates"
+_SHORT_DATE = re.compile(r"(\d\d)([/.-])(\d\d)\2(\d\d)")
+_USUAL_DAYS = {1, 15, 28, 29, 30, 31}  # Monthly figures are dated on one of these.
 _YEARS_AHEAD = 10  # Two-digit years whose middle lies further ahead belong to the last century.
 
 
@@ -98,6 +100,8 @@ def date_style(values: pd.Series, dialect: Dialect) -> DateStyle | None:
     texts = distinct(values)[1]
     probes = texts[:: max(len(texts) // 10, 1)]
     patterns = sorted({pattern for text in probes for pattern in _patterns(text)})
+    if dialect.day_first is None and (year_first := _year_first(texts)):
+        patterns = [year_first]
     readings = {pattern: _seconds(DateStyle(pattern).parse(texts)[0]) for pattern in patterns}
     shares = {pattern: np.mean(~np.isnan(seconds)) for pattern, seconds in readings.items()}
     best = [pattern for pattern in patterns if shares[pattern] == max(shares.values()) >= 0.8]
@@ -113,6 +117,18 @@ def date_style(values: pd.Series, dialect: Dialect) -> DateStyle | None:
         return None
     clock, offsets = DateStyle(best[0]).parse(texts)
     return DateStyle(best[0], _zone_at(offsets), _first_year(clock.dropna().dt.year.to_numpy()))
+
+
+def _year_first(texts: list[str]) -> str | None:
+    """The pattern of dates such as 24/03/17, if their last numbers run through a month's days."""
+    if not texts or not (shape := _SHORT_DATE.fullmatch(texts[0])):
+        return None
+    parts = [found.groups() for found in map(_SHORT_DATE.fullmatch, texts) if found]
+    firsts, middles, lasts = ({int(own[i]) for own in parts} for i in (0, 2, 3))
+    are_days = max(lasts) <= 31 and min(lasts) > 0 and len(lasts) > max(2 * len(firsts), 12)
+    if not are_days or max(middles) > 12 or len(middles) == 1 or firsts <= _USUAL_DAYS:
+        return None
+    return shape[2].join(["%y", "%m", "%d"])
 
 
 def _zone_of(times: pd.Series) -> str | None:

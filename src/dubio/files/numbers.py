@@ -1,9 +1,12 @@
 """Columns of numbers: how one writes them, and what they are."""
 
+import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -36,7 +39,7 @@ def decimal_mark(frame: pd.DataFrame, names: Collection[str] | None = None) -> s
         sample = frame[name].iloc[:: max(len(frame) // 200, 1)]
         if "." in votes and _plain_numbers(sample, ".") is not None:
             continue  # It could only agree, and looking closely is slow.
-        texts = distinct(sample)[1]
+        texts = _texts(sample)[1]
         marks = [
             mark for mark in ".," if all(parse_number(text, mark) is not None for text in texts)
         ]
@@ -47,7 +50,7 @@ def decimal_mark(frame: pd.DataFrame, names: Collection[str] | None = None) -> s
 def check_one_reading(values: pd.Series, usual: str | None = None) -> None:
     """Refuse a column that suits either decimal mark, if a cell has another mark than `usual`."""
     readings = {
-        text: (parse_number(text, "."), parse_number(text, ",")) for text in distinct(values)[1]
+        text: (parse_number(text, "."), parse_number(text, ",")) for text in _texts(values)[1]
     }
     if any(None in reading for reading in readings.values()):
         return
@@ -117,7 +120,9 @@ def number_style(values: pd.Series, dialect: Dialect) -> NumberStyle | None:
     n_numeric = sum(text.casefold() not in GAPS_AMONG_NUMBERS for text in numeric)
     varied = n_numeric > _MANY_NUMBERS and readable.mean() >= _MOST
     # A few values such as "2 years", "5 years" and "10+ years" are better read as categories.
-    if unit.name and not (readable.all() and (varied or not unit.others)):
+    if units.has_several_currencies(sample) and not unit.name:
+        return None
+    if unit.is_measure and not (readable.all() and (varied or not unit.others)):
         return None
     if texts and not (
         n_numeric and counts[readable].sum() >= (_MOST if varied else _NEARLY_ALL) * counts.sum()
@@ -141,7 +146,7 @@ def mixed_units(values: pd.Series) -> list[str]:
 
 def _sampled(values: pd.Series) -> tuple[list[str], list[str], Positions]:
     """The distinct texts, a sample of them, and how many cells hold each of the sample."""
-    codes, texts = distinct(values)
+    codes, texts = _texts(values)
     some = slice(None, None, max(len(texts) // _SAMPLE, 1))
     return texts, texts[some], np.bincount(codes[codes >= 0], minlength=len(texts))[some]
 
@@ -155,7 +160,7 @@ def read_numbers(values: pd.Series, dialect: Dialect, unit: Unit | None = None) 
 
 def _parsed_numbers(values: pd.Series, decimal: str, unit: Unit) -> Floats:
     """By the other decimal mark, if that alone reads every cell."""
-    codes, texts = distinct(values)
+    codes, texts = _texts(values)
     bare = [unit.removed(text) for text in texts]
     parsed = [parse_number(text, decimal) for text in bare]
     if None in parsed:
@@ -168,6 +173,19 @@ def _parsed_numbers(values: pd.Series, decimal: str, unit: Unit) -> Floats:
     unsigned = [abs(n) > unit.max_share and not units.has_percent(text) for n, text in pairs]
     _check_shares(values, np.array([*unsigned, False])[codes])
     return np.array([*(unit.scaled(*pair) for pair in pairs), np.nan])[codes]
+
+
+def _texts(values: pd.Series) -> tuple[Positions, list[str]]:
+    """Like `distinct`, but a stored number is spelled so that no decimal mark can change it."""
+    return distinct(values.map(_without_mark) if values.dtype == object else values)
+
+
+def _without_mark(cell: object) -> object:
+    cell = cell.total_seconds() if isinstance(cell, timedelta) else cell
+    if not isinstance(cell, float | np.floating | Decimal) or not math.isfinite(cell):
+        return cell
+    sign, digits, exponent = Decimal(str(cell)).as_tuple()
+    return f"{'-' if sign else ''}{''.join(map(str, digits))}e{exponent}"
 
 
 def _check_shares(values: pd.Series, too_large: Booleans) -> None:

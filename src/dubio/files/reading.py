@@ -17,6 +17,7 @@ from dubio.files.formats.separated import read_separated
 from dubio.files.formats.sheets import WORKBOOKS, read_sheet
 from dubio.files.formats.text import decoded_blocks, lines_of
 from dubio.files.table import Table
+from dubio.files.totals import check_no_totals
 
 
 def read_table(path: PathLike, dialect: Dialect | None = None) -> pd.DataFrame:
@@ -28,12 +29,19 @@ def read_table(path: PathLike, dialect: Dialect | None = None) -> pd.DataFrame:
     table = read_cells(path, dialect)
     dialect = settled_dialect(table, dialect or Dialect())
     typed = {name: _typed(dialect.blanked(own), dialect) for name, own in table.frame.items()}
-    return pd.DataFrame(typed, table.frame.index, table.frame.columns, copy=False)
+    frame = pd.DataFrame(typed, table.frame.index, table.frame.columns, copy=False)
+    for _, amounts in frame.select_dtypes(["float64", "int64"]).iloc[:, -1:].items():
+        check_no_totals(frame, amounts.to_numpy(float), only_labelled=True)
+    return frame
 
 
 def _typed(values: pd.Series, dialect: Dialect) -> pd.Series:
     """The column as numbers or dates if it holds them, and otherwise as tidy text."""
-    if isinstance(values.dtype, pd.CategoricalDtype) or values.dtype.kind in "bM":
+    if (
+        isinstance(values.dtype, pd.CategoricalDtype)
+        or values.dtype.kind in "bM"
+        or cells.holds_collections(values)
+    ):
         return values
     style = None if cells.zero_padded(values) else numbers.number_style(values, dialect)
     if style is not None and not style.unit.others:

@@ -15,6 +15,7 @@ from dubio._base.arrays import TensorLike
 from dubio._base.checks import check_columns, listed
 
 MAX_COLUMNS = 10_000
+_WRAPPER_KEYS = ("data", "records", "results", "rows")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,8 @@ def as_table(X: TableLike) -> Table:
     given = X.to_pandas() if hasattr(X, "to_pandas") else X
     if isinstance(given, pd.Series):
         given = _frame_of_series(given)
+    elif isinstance(given, np.ndarray) and given.dtype.names:
+        given = pd.DataFrame(given)
     elif isinstance(given, Mapping) or _holds_records(given):
         given = frame_of_records(given, "X").infer_objects()
     frame = pd.DataFrame(
@@ -73,6 +76,12 @@ def as_table(X: TableLike) -> Table:
 
 def frame_of_records(records: object, source: str) -> pd.DataFrame:
     """From one record, a list of them, or a mapping from each name to a whole column."""
+    if isinstance(records, Mapping) and {"columns", "data"} <= records.keys():
+        return pd.DataFrame(records["data"], columns=records["columns"], dtype=object)
+    if isinstance(records, Mapping):
+        # {"data": [{...}, {...}], "count": 2} wraps a table.
+        keys = records.keys() if len(records) == 1 else records.keys() & _WRAPPER_KEYS
+        records = next((records[key] for key in keys if _holds_records(records[key])), records)
     if isinstance(records, Mapping):
         is_column = [
             isinstance(v, Collection) and not isinstance(v, str | bytes) for v in records.values()
@@ -80,22 +89,25 @@ def frame_of_records(records: object, source: str) -> pd.DataFrame:
         if is_column and all(is_column):
             return _frame_of_columns(records, source)
         records = [records]
-    if not isinstance(records, Sequence) or not all(isinstance(r, Mapping) for r in records):
+    if not isinstance(records, Sequence) or not all(
+        isinstance(r, Mapping | pd.Series) for r in records
+    ):
         raise ValueError(f"{source} must hold one record of names and values, or a list of them")
-    return pd.DataFrame([dict(record) for record in records], dtype=object)
+    frame = pd.DataFrame([dict(record) for record in records], dtype=object)
+    for _, names in frame.columns.groupby(frame.columns.map(lambda n: _name_key(str(n)))).items():
+        if len(names) > 1 and frame[names].notna().sum(axis=1).max() == 1:
+            raise ValueError(f"{source} spells one name in several ways: {listed(list(names))}")
+    return frame
 
 
 def _frame_of_columns(columns: Mapping[str, Collection[object]], source: str) -> pd.DataFrame:
-    # {"rows": [{...}, {...}]} wraps a table. As one column it would lose the names inside.
-    if len(columns) == 1 and _holds_records(inner := next(iter(columns.values()))):
-        return frame_of_records(inner, source)
     if len({len(values) for values in columns.values()}) > 1:
         raise ValueError(f"the columns of {source} differ in length")
     return pd.DataFrame(dict(columns), dtype=object).reset_index(drop=True)
 
 
 def _holds_records(X: object) -> bool:
-    return isinstance(X, list | tuple) and bool(X) and isinstance(X[0], Mapping)
+    return isinstance(X, list | tuple) and bool(X) and isinstance(X[0], Mapping | pd.Series)
 
 
 def _frame_of_series(values: pd.Series) -> pd.DataFrame:

@@ -14,7 +14,8 @@ from dubio.files.cells import is_number
 from dubio.storage import storable
 
 _WITH_UNIT = re.compile(r"(.*\d|) ?((?:[^\W\d_]|°)[^\W\d_]{0,11}[23]?(?:/[^\W_]{1,8})?)\.?")
-_CURRENCY = re.compile("[$€£¥₹]")
+_CURRENCY = re.compile(r"[A-Z]{0,2}\$|[€£¥₹]|\b(?:USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD)(?![a-zA-Z])")
+_SIGNS = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£", "INR": "₹"}
 _ORDINALS = ("st", "nd", "rd")
 _MULTIPLIERS = ("k", "m", "mn", "b", "bn")  # Beside these, a bare number is in another unit.
 _MAIN_SHARE = 0.8  # Of the cells. Without so common a unit, the column is not one quantity.
@@ -35,16 +36,21 @@ class Unit:
     percent_as_share: bool = True
     max_share: float = math.inf
 
+    @property
+    def is_measure(self) -> bool:
+        """Whether it has a name other than a currency's."""
+        return bool(_CURRENCY.sub("", self.name))
+
     def describe(self) -> str:
         gaps = f"; {' and '.join(self.others)} read as gaps" if self.others else ""
-        return f" (in {self.name}{gaps})" if self.name else ""
+        return f" (in {self.name}{gaps})" if self.is_measure or gaps else ""
 
     def removed(self, text: str) -> str:
-        """The number alone, or a gap. A cell in an unknown unit stays as it is."""
+        """The number alone, or a gap. A cell in an unknown unit becomes no number at all."""
         number, unit = split_unit(text) if self.name else (text, "")
         if unit and unit == self.name:
             return number or "nan"
-        return "nan" if unit in self.others else text
+        return "nan" if unit in self.others else "in another unit" if unit else text
 
     def scaled(self, number: float, text: str) -> float:
         if not (self.percent_as_share and has_percent(text) and math.isfinite(number)):
@@ -56,13 +62,25 @@ def has_percent(text: str) -> bool:
     return "%" in text or "\uff05" in text
 
 
+def has_several_currencies(texts: list[str]) -> bool:
+    return len({_SIGNS.get(sign, sign) for sign in _CURRENCY.findall(" ".join(texts))}) > 1
+
+
 def split_unit(text: str) -> tuple[str, str]:
-    """The number's text and its unit, in lower case and singular; or the whole text and ""."""
-    found = _WITH_UNIT.fullmatch(unicodedata.normalize("NFKC", text).casefold())
-    if found is None or is_number(text) or not (is_number(found[1]) or not found[1]):
+    """The number's text and its unit, which includes any currency; or the whole text and ""."""
+    bare = unicodedata.normalize("NFKC", text)
+    currency = ""
+    if sign := _CURRENCY.search(bare):
+        currency, bare = _SIGNS.get(sign[0], sign[0]), bare.replace(sign[0], "", 1).strip()
+    if is_number(bare):
+        return ("0" if currency and bare == "-" else bare), currency
+    found = _WITH_UNIT.fullmatch(bare)
+    if found is None or not (is_number(found[1]) or not found[1]):
         return text, ""
-    unit = re.sub(r"(?<=\w\w)s$", "", found[2])
-    return found[1], "th" if unit in _ORDINALS else unit
+    # Letter case and plurals vary freely, except between milli and mega.
+    unit = found[2] if re.fullmatch("[mM](W|Wh|V|J|Pa|Hz)", found[2]) else found[2].casefold()
+    unit = re.sub(r"(?<=\w\w)s$", "", unit)
+    return found[1], currency + ("th" if unit in _ORDINALS else unit)
 
 
 def count_units(texts: list[str], counts: Positions) -> Counter[str]:
@@ -79,8 +97,10 @@ def main_unit(texts: list[str], counts: Positions) -> Unit:
     found = count_units(texts, counts)
     name, count = max(found.items(), key=lambda pair: pair[1], default=("", 0))
     others = sorted(found.keys() - {name, ""})
+    # Sums of money are often typed without their sign.
+    count += found[""] if _CURRENCY.fullmatch(name) else 0
     is_main = count >= _MAIN_SHARE * found.total() and len(others) < _MAX_UNITS
-    if not name or not is_main or (name in _MULTIPLIERS and found[""]):
+    if not name or not is_main or (_is_multiplier(name) and found[""]):
         return Unit()
     return Unit(name, others)
 
@@ -90,10 +110,14 @@ def mixed_units(texts: list[str], counts: Positions) -> list[str]:
     found = count_units(texts, counts)
     if found.total() < _MAIN_SHARE * counts.sum():
         return []
-    names = (found.keys() - {""}) | set(_CURRENCY.findall("".join(texts)))
-    if found[""] and names.intersection(_MULTIPLIERS):
+    names = found.keys() - {""}
+    if found[""] and any(map(_is_multiplier, names)):
         names.add("no unit")
     return sorted(names) if 1 < len(names) <= _MAX_UNITS else []
+
+
+def _is_multiplier(unit: str) -> bool:
+    return _CURRENCY.sub("", unit) in _MULTIPLIERS
 
 
 def percent_unit(texts: list[str], numbers: Floats) -> Unit:

@@ -107,6 +107,8 @@ def _as_cells(values: pd.Series) -> pa.Array:
         return pa.array(values).cast(pa.int64()) if whole else pa.array(values)
     if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.kind in "OSV":
         values = pd.Series([flattened(cell) for cell in pa.array(values).to_pylist()], dtype=object)
+    elif values.dtype == object:
+        values = pd.Series(list(map(flattened, values)), dtype=object)
     texts = pa.array(values.astype("string[pyarrow]")).cast(pa.string())
     if (risky := _matches(texts, r"^[\s\p{Z}]*[-=+@]|^[\t\r]")).any():
         risky &= ~_matches(texts, _PLAIN_NUMBER)  # Spares most numbers the slower, full reading.

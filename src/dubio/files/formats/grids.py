@@ -82,8 +82,9 @@ def _even_records(
         if len(record) != width:
             if not is_blank(record[width:]):
                 raise ValueError(
-                    f"line {line} of {source} has more cells than the header has names; name the "
-                    "column, quote cells that hold the separator, or pass --header ROW"
+                    f"line {line} of {source} has more cells than the header has names; "
+                    f"name column {width + 1}, quote cells that hold the separator, "
+                    "or pass --header ROW"
                 )
             record = [*record[:width], *[""] * (width - len(record))]
         text = _joined(record)

@@ -1,5 +1,6 @@
 """Which row of a sheet or a CSV holds the names."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -71,15 +72,19 @@ def find_header(
     if not names:
         raise ValueError(f"row {wanted} of {source} is empty, so it cannot be the header")
     body = top[position + 1 :]
-    columns = _columns(body[1:], len(names))
-    has_second = bool(body) and _is_second_header(body[0][2], columns)
+    below = next((i for i, row in enumerate(body) if not is_blank(row[2])), len(body))
+    columns = _columns(body[below + 1 :], len(names))
+    # After an empty row, one word is enough to show that the row above was a title.
+    has_second = below < len(body) and _is_second_header(
+        body[below][2], columns, dialect, 1 if below else 2
+    )
     line = top[position][0]
     if wanted is None and has_second:
         raise ValueError(
-            f"{source} has two header rows; pass --header {line} or --header {body[0][0]} to say "
-            f"which of them holds the names ({_PYTHON_OPTION})"
+            f"{source} has two header rows; pass --header {line} or --header {body[below][0]} "
+            f"to say which of them holds the names; the other is skipped ({_PYTHON_OPTION})"
         )
-    body = body[1:] if has_second else body
+    body = body[below + 1 :] if has_second else body
     columns = _columns(body, len(names))
     if wanted is None and _is_data(names, columns):
         raise ValueError(
@@ -126,12 +131,15 @@ def _columns(rows: list[Row], width: int) -> list[TopCells]:
     ]
 
 
-def _is_second_header(record: Sequence[object], columns: list[TopCells]) -> bool:
+def _is_second_header(
+    record: Sequence[object], columns: list[TopCells], dialect: cells.Dialect, min_words: int
+) -> bool:
     """Words, such as longer names or units, and no number, over the columns of numbers."""
     pairs = zip(record, columns, strict=False)
     texts = [str(cell).strip() for cell, column in pairs if column.holds_numbers]
-    n_words = sum(not cells.is_number(text) for text in texts)
-    return n_words >= max(len(texts) / 2, 2) and not any(map(_is_figure, texts))
+    words = [text for text in texts if not cells.is_number(text) and text not in dialect.missing]
+    n_words = sum(not re.match(r"[<>=~≤≥ ]*[.\d]", text) for text in words)  # <0.5 is a reading.
+    return n_words >= max(len(texts) / 2, min_words) and not any(map(_is_figure, texts))
 
 
 def _is_data(names: list[str], columns: list[TopCells]) -> bool:

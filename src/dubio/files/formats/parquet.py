@@ -99,7 +99,9 @@ def _key_value(text: str) -> str:
 
 def _exact_type(kind: pa.DataType) -> pd.ArrowDtype | None:
     """Arrow's own types keep whole numbers whole beside a gap."""
-    usual = pa.types.is_dictionary(kind) or pa.types.is_timestamp(kind)
+    usual = (
+        pa.types.is_dictionary(kind) or pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
+    )
     return None if usual else pd.ArrowDtype(kind)
 
 

@@ -21,6 +21,7 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _QUOTE_ADVICE = 'a cell that holds a quote must be put in quotes, with its own doubled ("")'
 # With no column to compare them with, this many lines in the shape of rows are taken for rows.
 _ROWS_BY_SHAPE = 5
+_ONE_COLUMN_HINT = "if it has more columns, save it with commas or tabs between them"
 _ALIKE_SHARE = 0.8
 
 
@@ -33,7 +34,8 @@ def read_separated(lines: Iterator[str], source: Path, dialect: cells.Dialect) -
     header, rows = find_header(_records(lines, separator, source), source, dialect)
     checked = _whole_rows(rows, header, separator, source)
     for frame in table_batches(checked, header, source, _as_frame):
-        yield Table(frame, named=header.named, separator=separator)
+        hint = _ONE_COLUMN_HINT if frame.shape[1] == 1 else ""
+        yield Table(frame, named=header.named, separator=separator, hint=hint)
 
 
 def _top_lines(lines: Iterator[str]) -> list[str]:
@@ -58,11 +60,11 @@ def _separator(lines: list[str]) -> str:
     words = [line.split() for line in sample.splitlines()[:100] if line.strip()]
     if (
         len(words) > 1
-        and len({len(own) for own in words}) == 1
+        and len({len(own) for own in words[1:]}) == 1
         and not re.search("[,;\t|]", sample)
     ):
         has_numbers = any(all(map(cells.is_number, own)) for own in zip(*words[1:], strict=True))
-        return " " if has_numbers and len(words[0]) > 1 else ","
+        return " " if has_numbers and len(words[0]) > 1 and len(words[1]) > 1 else ","
     found = Detector().detect(sample, delimiters=list(",;\t|"))
     return (found and found.delimiter) or ","
 
@@ -98,7 +100,8 @@ def _whole_rows(rows: Iterator[Row], header: Header, separator: str, source: Pat
         if is_short:
             raise ValueError(
                 f"line {first_line} of {source} has fewer cells than the header has names "
-                f"({len(record)} for {width}); add the empty cells, or remove the line"
+                f"({len(record)} for {width}); add the empty cells or remove the line, or pass "
+                "--header ROW if the names are further down"
             )
         yield row
 

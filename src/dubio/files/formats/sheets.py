@@ -201,7 +201,7 @@ def _as_cell(value: object) -> object:
         return None
     match value:
         case str() | bool():
-            return value
+            return None if value == "" else value
         case float() if math.isnan(value):
             return None
         case float() if math.isfinite(value):
