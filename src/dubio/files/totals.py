@@ -18,11 +18,7 @@ def check_no_totals(frame: pd.DataFrame, target: Floats, *, only_labelled: bool 
             labelled |= values.astype("string[pyarrow]").str.contains(_LABEL, na=False).to_numpy()
     found = labelled & _sums_up(target, labelled) if labelled.any() else labelled.copy()
     rest = target[:-1]
-    if (
-        len(rest) >= _MIN_UNLABELLED
-        and (rest > 0).sum() >= _MIN_UNLABELLED
-        and not (rest < 0).any()
-    ):
+    if not only_labelled and (rest > 0).sum() >= _MIN_UNLABELLED and not (rest < 0).any():
         found[-1] |= np.isclose(target[-1], np.nansum(rest), rtol=1e-9)
     # A category may be called "Total loss", and one of its many rows match by chance.
     if found.any() and found.sum() >= labelled.sum() / 2:

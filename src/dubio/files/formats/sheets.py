@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import date, datetime, time
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -51,7 +51,7 @@ def read_sheet(source: Path, dialect: Dialect) -> Iterator[Table]:
             is_notes = not any(
                 column.is_telling and any(column.counts) for column in header.columns
             )
-            if is_notes and dialect.sheet is None and _has_longer(book, name, others):
+            if is_notes and dialect.sheet is None and any(_has_rows(book, own) for own in others):
                 raise ValueError(f"the first sheet of {source} looks like notes, not like data")
             for frame in table_batches(rows, header, source, _as_frame):
                 yield Table(frame, named=header.named, hint=hint)
@@ -91,8 +91,8 @@ def _chosen_sheet(book: "OpenBook", wanted: str | int | None, source: Path) -> s
     return found
 
 
-def _has_longer(book: "OpenBook", name: str, others: list[str]) -> bool:
-    return any((book[other].max_row or 0) > (book[name].max_row or 0) for other in others)
+def _has_rows(book: "OpenBook", name: str) -> bool:
+    return len(list(islice(_quietly(book[name].iter_rows()), 2))) > 1
 
 
 def _saved_values(
