@@ -7,7 +7,7 @@ scores covers it with probability at least k / (n + 1) (Vovk et al. 2005).
 
 import math
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
 
@@ -71,6 +71,19 @@ class Conformal:
         weights = torch.ones(len(scores)) if weights is None else weights
         groups = None if by is None else list(by)
         return cls(scores.cpu(), weights.double().cpu(), positions, groups)
+
+    def unlinked(self) -> Self:
+        """In order of score, so that no position says which row, or which label, was whose."""
+        order = self.scores.reshape(len(self.scores), -1)[:, 0].argsort(stable=True)
+        positions = None if self.positions is None else self.positions[order]
+        groups = None if self.groups is None else [self.groups[row] for row in order.tolist()]
+        return replace(
+            self,
+            scores=self.scores[order],
+            weights=self.weights[order],
+            positions=positions,
+            groups=groups,
+        )
 
     def interval(
         self, predictive: Predictive[Values], level: float, side: Side = "both", by: Groups = None
@@ -156,8 +169,7 @@ def _class_scores(predictive: ClassPredictive[Values]) -> Tensor:
 
 
 def _tail_slope(predictive: RegressionPredictive[Values]) -> Tensor:
-    means, variances = predictive.mixture.moments()
-    return (variances + (means - means.mean(0)).square()).mean(0).sqrt()
+    return predictive.mixture.variance().sqrt()
 
 
 def _probit(predictive: RegressionPredictive[Values], z: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubio.predictive import ClassPredictive, RegressionPredictive
+from dubio.predictive.base import log_average
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _MAX_ROWS = 8000  # More would cost time, and hardly move one number.
@@ -28,7 +29,7 @@ def fit_temperature(predictive: ClassPredictive, positions: Tensor, weights: Ten
     smoothing = 1 / (len(weights) + 2)
 
     def loss(temperature: Tensor) -> Tensor:
-        log_probs = (logits / temperature).log_softmax(-1).logsumexp(0)
+        log_probs = log_average((logits / temperature).log_softmax(-1), predictive.opinion_weights)
         observed = log_probs.gather(-1, positions[rows, ..., None])[..., 0]
         smoothed = torch.lerp(observed, log_probs.mean(-1), smoothing)
         return -weights.to(smoothed) @ smoothed.reshape(len(weights), -1).mean(1)
@@ -46,7 +47,8 @@ def fit_noise(predictive: RegressionPredictive, spans: Tensor, weights: Tensor) 
     low, high = spans[rows].double().unbind(-1)
 
     def loss(noise: Tensor) -> Tensor:
-        log_probs = with_noise(predictive, noise).mixture.log_prob(low, high).logsumexp(0)
+        mixture = with_noise(predictive, noise).mixture
+        log_probs = mixture.log_average(mixture.log_prob(low, high))
         return -torch.tensordot(weights[rows].to(log_probs), log_probs, 1)
 
     return _minimise(loss, low.new_zeros(low.shape[1:]), _MAX_NOISE_FACTOR)

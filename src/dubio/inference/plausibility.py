@@ -17,7 +17,7 @@ from torch.nn.functional import logsigmoid
 from dubio._base.arrays import Floats
 from dubio._base.linalg import eye_like
 from dubio.predictive import ClassPredictive
-from dubio.predictive.base import Values
+from dubio.predictive.base import Values, average
 from dubio.predictive.mixture import bisect
 
 _MAX_ITERATIONS = 200
@@ -69,7 +69,9 @@ def approximate_plausibility(predictive: ClassPredictive[Values]) -> Plausibilit
         raise TypeError("plausibility needs a predictive with one class for each row")
     logs = predictive.logits.double().log_softmax(-1).clamp(min=-700).cpu()
     rest = [logs.index_fill(-1, k, -torch.inf).logsumexp(-1) for k in torch.arange(logs.shape[-1])]
-    variance, mean = torch.var_mean(logs - torch.stack(rest, -1), 0, correction=0)
+    odds, weights = logs - torch.stack(rest, -1), predictive.opinion_weights
+    mean = average(odds, weights)
+    variance = average((odds - mean).square(), weights)
     log_odds = _best_log_odds(mean, variance.clamp(min=1e-24), torch.zeros_like(mean))
     return Plausibility((log_odds / 2).tanh().numpy(), approximate=True)
 

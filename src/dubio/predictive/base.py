@@ -38,6 +38,17 @@ class Predictive(ABC, Generic[Values]):
         """Each opinion's mean or class probabilities, `[S, N, ...]`."""
 
     @property
+    def weights(self) -> Values:
+        """Each opinion's weight, `[S]`. They sum to one, and differ only in a pool of members."""
+        n_opinions = len(self[:0].members)
+        equal = torch.full([n_opinions], 1 / n_opinions, dtype=torch.float64)
+        return self._export(equal if self._weights is None else self._weights)
+
+    @property
+    def _weights(self) -> Tensor | None:
+        return None
+
+    @property
     @abstractmethod
     def aleatoric(self) -> Values:
         """Noise, which more rows will not remove."""
@@ -116,6 +127,23 @@ class Predictive(ABC, Generic[Values]):
         if self.dtype is None:
             return values.detach().cpu().numpy().copy()
         return values.to(self.dtype if values.is_floating_point() else values.dtype, copy=True)
+
+
+def average(values: Tensor, weights: Tensor | None) -> Tensor:
+    """Over the opinions on the first axis. With no `weights`, they are equal."""
+    return values.mean(0) if weights is None else (values * leading(weights, values)).sum(0)
+
+
+def log_average(logs: Tensor, weights: Tensor | None) -> Tensor:
+    """`average`, from logs to its log."""
+    if weights is None:
+        return logs.logsumexp(0) - math.log(len(logs))
+    return (logs + leading(weights.log(), logs)).logsumexp(0)
+
+
+def leading(values: Tensor, like: Tensor) -> Tensor:
+    """`[S]`, to broadcast along the first axis of `like`."""
+    return values.to(like).reshape(-1, *(1,) * (like.ndim - 1))
 
 
 def without_lone_axis(values: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The predictive distribution over classes. Uncertainty is measured in nats."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -13,7 +12,7 @@ from dubio._base.arrays import Floats, Labels, TensorLike
 from dubio._base.checks import as_tensor, listed, match_targets
 from dubio._base.chunks import chunk_slices
 from dubio._base.randomness import new_generator
-from dubio.predictive.base import CHUNK, Predictive, Values, pick, widened
+from dubio.predictive.base import CHUNK, Predictive, Values, average, log_average, pick, widened
 
 # Sums over a last axis shorter than this are slow enough to repay a transposing copy.
 _FEW_CLASSES = 32
@@ -30,13 +29,18 @@ class ClassPredictive(Predictive[Values]):
     logits: Tensor
     classes: Labels | None = None
     class_axis: int = -1
+    opinion_weights: Tensor | None = None
+
+    @property
+    def _weights(self) -> Tensor | None:
+        return self.opinion_weights
 
     @cached_property
     def _summary(self) -> tuple[Tensor, Tensor]:
         """The opinions' mean probabilities and mean entropy, from a few rows at a time."""
         size = CHUNK // max(len(self.logits) * self.logits.shape[2:].numel(), 1)
         parts = (self.logits[:, rows] for rows in chunk_slices(self.logits, size, axis=1))
-        probs, entropies = zip(*map(_probs_and_entropy, parts), strict=True)
+        probs, entropies = zip(*(_probs_and_entropy(p, self._weights) for p in parts), strict=True)
         return torch.cat(probs), torch.cat(entropies)
 
     @property
@@ -65,7 +69,7 @@ class ClassPredictive(Predictive[Values]):
         positions = self.positions(y).expand(self.logits.shape[:-1])
         chosen = widened(self.logits).log_softmax(-1).gather(-1, positions[..., None])
         joint = chosen.flatten(2).sum(-1)
-        return self._export(joint.logsumexp(0) - math.log(len(joint)))
+        return self._export(log_average(joint, self._weights))
 
     def sample(self, n: int, *, seed: int | None = None) -> Values | Labels:
         probs = self._summary[0]
@@ -121,7 +125,7 @@ def check_positions(y: Tensor, n_classes: int) -> None:
         raise ValueError(f"y must hold class positions from 0 to {n_classes - 1}; got {value}")
 
 
-def _probs_and_entropy(logits: Tensor) -> tuple[Tensor, Tensor]:
+def _probs_and_entropy(logits: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     """Both from one exponential, which is most of the cost."""
     values = widened(logits).movedim(-1, 0)
     values = values.contiguous() if len(values) < _FEW_CLASSES else values
@@ -129,4 +133,4 @@ def _probs_and_entropy(logits: Tensor) -> tuple[Tensor, Tensor]:
     odds = shifted.exp()
     total = odds.sum(0)
     entropy = total.log() - (odds * shifted).sum(0) / total
-    return (odds / total).mean(1).movedim(0, -1), entropy.mean(0)
+    return average((odds / total).movedim(0, -1), weights), average(entropy, weights)

@@ -1,8 +1,8 @@
-"""Predictions for runs of rows, as one."""
+"""Several predictions as one: of successive rows, or of the same rows by several members."""
 
 from collections.abc import Sequence
-from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ _Same = TypeVar("_Same")
 
 
 def joined(parts: Sequence[Predictive]) -> Predictive:
-    """They must come from one model."""
+    """One model's predictions of successive rows."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -24,24 +24,60 @@ def joined(parts: Sequence[Predictive]) -> Predictive:
         return replace(first, logits=torch.cat([p.logits for p in _like(first, parts)], 1))
     assert isinstance(first, RegressionPredictive)
     own = _like(first, parts)
-    shares = [
-        torch.zeros(p.shape).double() if p.epistemic_share is None else p.epistemic_share
-        for p in own
-    ]
-    mixture: Mixture = _side_by_side([part.mixture for part in own])
-    return replace(first, mixture=mixture, epistemic_share=torch.cat(shares))
+    mixture = _concatenated([part.mixture for part in own], axis=2)
+    return replace(first, mixture=mixture, epistemic_share=torch.cat(list(map(_share, own))))
+
+
+def pooled(parts: Sequence[Predictive], weights: Sequence[float]) -> Predictive:
+    """Each member's opinions, which divide its weight evenly. Disagreement counts as epistemic."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, ClassPredictive):
+        logits = [part.logits.double() for part in _like(first, parts)]
+        return ClassPredictive(torch.cat(logits), opinion_weights=_divided(weights, logits))
+    assert isinstance(first, RegressionPredictive)
+    own = _like(first, parts)
+    n_components = max(part.mixture.log_weights.shape[1] for part in own)
+    mixtures = [_with_components(part.mixture, n_components) for part in own]
+    opinion_weights = _divided(weights, [mixture.log_weights for mixture in mixtures])
+    mixture = replace(_concatenated(mixtures, axis=0), opinion_weights=opinion_weights)
+    if all(part.epistemic_share is None for part in own):
+        return RegressionPredictive(mixture)
+    within = torch.stack(
+        [w * m.moments()[1].mean(0) for w, m in zip(weights, mixtures, strict=True)]
+    )
+    share = (within * torch.stack(list(map(_share, own)))).sum(0) / within.sum(0)
+    return RegressionPredictive(mixture, epistemic_share=share)
 
 
 def _like(first: _Same, parts: Sequence[object]) -> list[_Same]:
     return [part for part in parts if isinstance(part, type(first))]
 
 
-def _side_by_side(parts: Sequence[Any]) -> Any:
-    """Mixtures, or anything inside them. Their tensors have the rows on axis 2."""
-    first = parts[0]
-    if isinstance(first, Tensor):
-        return torch.cat(list(parts), 2)
-    if not is_dataclass(first) or isinstance(first, type):
-        return first
-    names = [field.name for field in fields(first)]
-    return replace(first, **{n: _side_by_side([getattr(p, n) for p in parts]) for n in names})
+def _share(part: RegressionPredictive) -> Tensor:
+    if part.epistemic_share is None:
+        return torch.zeros_like(part.mixture.log_weights[0, 0])
+    return part.epistemic_share
+
+
+def _divided(weights: Sequence[float], opinions: Sequence[Tensor]) -> Tensor:
+    pairs = zip(weights, map(len, opinions), strict=True)
+    shares = [weight / count for weight, count in pairs for _ in range(count)]
+    return torch.tensor(shares, dtype=torch.float64)
+
+
+def _with_components(mixture: Mixture, count: int) -> Mixture:
+    """The same distribution. A single component is repeated."""
+    if mixture.log_weights.shape[1] == count:
+        return mixture
+    repeated = mixture.apply(lambda values: values.repeat_interleave(count, 1))
+    return replace(repeated, log_weights=repeated.log_weights.log_softmax(1))
+
+
+def _concatenated(mixtures: Sequence[Mixture], axis: int) -> Mixture:
+    first = mixtures[0]
+    names = [name for name, value in vars(first.components).items() if isinstance(value, Tensor)]
+    tensors = {n: torch.cat([getattr(m.components, n) for m in mixtures], axis) for n in names}
+    log_weights = torch.cat([mixture.log_weights for mixture in mixtures], axis)
+    return replace(first, components=replace(first.components, **tensors), log_weights=log_weights)

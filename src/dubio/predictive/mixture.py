@@ -1,4 +1,4 @@
-"""S equally weighted opinions, each a mixture of K components."""
+"""S opinions, each a mixture of K components."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dubio._base.chunks import overridable
-from dubio.predictive.base import pick
+from dubio.predictive.base import average, leading, log_average, pick
 from dubio.predictive.families import Family, Symmetric, normal_cdf
 
 _MAX_ITERATIONS = 200
@@ -20,10 +20,14 @@ _DROP_FROM_SHARE = 0.6
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """Both fields have shape `[S, K, N, ...]`. Each opinion's weights sum to one over K."""
+    """Components and their `log_weights` are `[S, K, N, ...]`, and each opinion's sum to one.
+
+    The opinions themselves are equal, unless `opinion_weights` (`[S]`) is given.
+    """
 
     components: Family
     log_weights: Tensor
+    opinion_weights: Tensor | None = None
 
     @classmethod
     def of(cls, family: Family) -> Self:
@@ -32,7 +36,21 @@ class Mixture:
         return cls(components, torch.zeros_like(components.mean))
 
     def apply(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return type(self)(self.components.apply(change), change(self.log_weights))
+        return type(self)(
+            self.components.apply(change), change(self.log_weights), self.opinion_weights
+        )
+
+    def average(self, values: Tensor) -> Tensor:
+        """Of one value for each opinion, `[S, ...]`."""
+        return average(values, self.opinion_weights)
+
+    def log_average(self, logs: Tensor) -> Tensor:
+        return log_average(logs, self.opinion_weights)
+
+    def variance(self) -> Tensor:
+        """Of the whole mixture, `[N, ...]`."""
+        means, variances = self.moments()
+        return self.average(variances + (means - self.average(means)).square())
 
     def pool(self, means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
         """Each opinion's mean and variance, `[S, N, ...]`, from those of its components."""
@@ -57,11 +75,18 @@ class Mixture:
         return parts[:, 0] if parts.shape[1] == 1 else (parts + self.log_weights).logsumexp(1)
 
     def cdf(self, z: Tensor) -> Tensor:
-        return (self.log_weights.exp() * self.components.cdf(z)).sum(1).mean(0).clamp(max=1)
+        return self.average((self.log_weights.exp() * self.components.cdf(z)).sum(1)).clamp(max=1)
 
     def at_probits(self, probits: Tensor) -> Tensor:
         """Quantiles of the whole mixture at the levels Phi(probits), both `[Q, N, ...]`."""
-        weights = (self.log_weights.exp() / len(self.log_weights)).flatten(0, 1)[:, None]
+        weights = self.log_weights.exp()
+        own_weights = self.opinion_weights
+        weights = (
+            weights / len(weights)
+            if own_weights is None
+            else weights * leading(own_weights, weights)
+        )
+        weights = weights.flatten(0, 1)[:, None]
         family = self.components.apply(lambda values: values.flatten(0, 1)[:, None])
         own = family.at_probit(probits)
         low, high = own.amin(0), own.amax(0)
@@ -85,7 +110,10 @@ class Mixture:
         """`[n, N, ...]`. The targets of one row share an opinion in each draw."""
         opinions, _, rows, *event = self.log_weights.shape
         shape = (n, 1, rows, *(1 for _ in event))
-        chosen = torch.randint(opinions, shape, generator=generator, device=generator.device)
+        if self.opinion_weights is None:
+            chosen = torch.randint(opinions, shape, generator=generator, device=generator.device)
+        else:
+            chosen = pick(self.opinion_weights, n * rows, generator).view(shape)
         chosen = chosen.expand(n, *self.log_weights.shape[1:])
         drawn = self.apply(lambda values: values.gather(0, chosen))
         part = pick(drawn.log_weights.exp().movedim(1, -1), 1, generator).movedim(-1, 1)
@@ -97,7 +125,7 @@ class Mixture:
         family = self.components
         assert isinstance(family, Symmetric)
         own = (self.log_weights.exp() * family.mean).sum(1, keepdim=True)
-        centre = own.mean(0)
+        centre = self.average(own)
         mean = centre + (own - centre) * disagreement + (family.mean - own) * noise
         return replace(self, components=replace(family, mean=mean, std=family.std * noise))
 

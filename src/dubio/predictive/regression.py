@@ -49,9 +49,14 @@ class RegressionPredictive(Predictive[Values]):
             return torch.stack(moments).movedim(2, 0)
 
         means, variances = self._by_rows(of_opinions, cost=16).movedim(0, 2)
-        within = variances.mean(0)
+        average = self.mixture.average
+        within = average(variances)
         epistemic = self._epistemic_part(within)
-        return means, within - epistemic, (means - means.mean(0)).square().mean(0) + epistemic
+        return means, within - epistemic, average((means - average(means)).square()) + epistemic
+
+    @property
+    def _weights(self) -> Tensor | None:
+        return self.mixture.opinion_weights
 
     def _epistemic_part(self, within: Tensor) -> Tensor:
         return within * (0 if self.epistemic_share is None else self.epistemic_share)
@@ -62,7 +67,8 @@ class RegressionPredictive(Predictive[Values]):
 
     @property
     def mean(self) -> Values:
-        return self._export(self._moments[0].mean(0).clamp(self._map.lower, self._map.upper))
+        mean = self.mixture.average(self._moments[0])
+        return self._export(mean.clamp(self._map.lower, self._map.upper))
 
     @property
     def aleatoric(self) -> Values:
@@ -96,7 +102,7 @@ class RegressionPredictive(Predictive[Values]):
 
         def of_rows(mixture: Mixture, rows: slice) -> Tensor:
             parts = mixture.log_prob(low[rows], high[rows]) + stretch[rows]
-            return parts[..., None].flatten(2).sum(-1).logsumexp(0) - math.log(len(parts))
+            return mixture.log_average(parts[..., None].flatten(2).sum(-1))
 
         return self._export(self._by_rows(of_rows))
 
@@ -128,7 +134,7 @@ class RegressionPredictive(Predictive[Values]):
         family = self.mixture.components
         assert isinstance(family, Symmetric)
         wider = replace(family, std=(family.variance + variance).sqrt())
-        within = self.mixture.moments()[1].mean(0)
+        within = self.mixture.average(self.mixture.moments()[1])
         share = (variance + self._epistemic_part(within)) / (within + variance)
         return replace(self, mixture=replace(self.mixture, components=wider), epistemic_share=share)
 

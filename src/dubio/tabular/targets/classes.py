@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from dubio._base.arrays import Labels
@@ -84,7 +85,12 @@ class ClassTarget:
     def finish(self, latent: Predictive) -> ClassPredictive:
         """A method's prediction, calibrated and with the user's labels."""
         assert isinstance(latent, ClassPredictive)
-        return ClassPredictive(latent.logits / self.temperature, self.classes)
+        return replace(
+            latent,
+            logits=latent.logits / self.temperature,
+            classes=self.classes,
+            dtype=torch.float64,
+        )
 
     def answers(
         self, latent: Predictive, conformal: Conformal, level: float, novelty: Tensor
