@@ -1,11 +1,15 @@
 """CatBoost and NGBoost, stopped early on a fifth of the training rows."""
 
 import logging
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import scoringrules
 from catboost import CatBoostClassifier, CatBoostRegressor
-from mapie.regression import ConformalizedQuantileRegressor
+from crepes import ConformalRegressor
+from crepes.extras import DifficultyEstimator
+from mapie.regression import ConformalizedQuantileRegressor, SplitConformalRegressor
 from ngboost import NGBRegressor
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.model_selection import train_test_split
@@ -83,3 +87,29 @@ def conformalised_quantiles(X, y, X_test):
     )
     mapie.conformalize(as_categories(X_cal)[0], y_cal)
     return np.sort(mapie.predict_interval(as_categories(X_test)[0])[1][..., 0], axis=1)
+
+
+def with_category_types(X, X_test):
+    """Text as pandas categories, which LightGBM takes."""
+    types = {name: pd.CategoricalDtype(X[name].dropna().unique()) for name in as_categories(X)[1]}
+    known = {name: X_test[name].where(X_test[name].isin(X[name])) for name in types}
+    return X.astype(types), X_test.assign(**known).astype(types)
+
+
+def split_conformal(trained, X, y, X_test):
+    """MAPIE's 90% intervals of one width."""
+    answers = _Prefit(SimpleNamespace(predict=lambda column: np.asarray(column)[:, 0]))
+    mapie = SplitConformalRegressor(answers, confidence_level=0.9, prefit=True)
+    mapie.conformalize(trained.predict(X)[:, None], y)
+    return mapie.predict_interval(trained.predict(X_test)[:, None])[1][..., 0]
+
+
+def normalised_conformal(trained, X_fit, y_fit, X, y, X_test):
+    """crepes' 90% intervals, scaled by the errors of each row's nearest training rows."""
+    plain = pd.get_dummies(pd.concat([X_fit, X, X_test])).astype(float)
+    plain = ((plain - plain.mean()) / plain.std()).fillna(0).to_numpy()
+    fit, fresh, test = np.split(plain, np.cumsum([len(X_fit), len(X)]))
+    difficulty = DifficultyEstimator()
+    difficulty.fit(fit, residuals=y_fit - trained.predict(X_fit), scaler=True)
+    conformal = ConformalRegressor().fit(y - trained.predict(X), sigmas=difficulty.apply(fresh))
+    return conformal.predict_int(trained.predict(X_test), difficulty.apply(test), confidence=0.9)

@@ -5,7 +5,13 @@ import numpy as np
 import pandas as pd
 import peers
 from harness import chosen, geometric_mean, mean_of, report, run, timed
+from lightgbm import LGBMRegressor
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.model_selection import train_test_split
+from sklearn.pipeline import make_pipeline
 
 import dubio
 from dubio import metrics
@@ -27,6 +33,8 @@ def regression_scores(split, *, ngboost):
         "catboost s": boosted_seconds,
     }
     if ngboost:
+        with_rows = dubio.Regressor(keep_rows=True).fit(X, y)
+        scores["keep_rows"] = metrics.crps(y_test, with_rows.predict_dist(X_test))
         natural, scores["ngboost s"] = timed(peers.ngboost_regressor, X, y)
         scores["ngboost"] = peers.normal_crps(y_test, *peers.ngboost_normal(natural, X_test))
     return scores
@@ -59,6 +67,8 @@ def uci(options):
     table = report(rows)
     print("CRPS over the better peer's:", geometric_mean(table["ratio"]))
     print("  without naval:", geometric_mean(table["ratio"].drop("naval", errors="ignore")))
+    with_rows = (table["ratio"] * table["keep_rows"] / table["crps"]).drop("naval", errors="ignore")
+    print("  and with keep_rows:", geometric_mean(with_rows))
     print("time over NGBoost's:", geometric_mean(table["s"] / table["ngboost s"]))
     print("time over CatBoost's:", geometric_mean(table["s"] / table["catboost s"]))
 
@@ -99,6 +109,78 @@ def mixed(options):
     print("mean coverage:", np.mean([row["cover"] for row in (numbers | classes).values()]))
 
 
+def business(options):
+    """Noisy, mixed tables, beside CatBoost alone."""
+    numbers, classes = {}, {}
+    for name in chosen(datasets.BUSINESS_NUMBERS, options):
+        split = datasets.business(options.data, name)
+        model, seconds = timed(dubio.Regressor().fit, split.X, split.y)
+        boosted, boosted_seconds = timed(peers.catboost_regressor, split.X, split.y)
+        numbers[name] = {
+            "crps": metrics.crps(split.y_test, model.predict_dist(split.X_test)),
+            "catboost": peers.normal_crps(
+                split.y_test, *peers.catboost_normal(boosted, split.X_test)
+            ),
+            "cover": metrics.coverage(split.y_test, model.predict_interval(split.X_test)),
+            "s": seconds,
+            "catboost s": boosted_seconds,
+        }
+    for name in chosen(datasets.BUSINESS_CLASSES, options):
+        classes[name] = classification_scores(datasets.business(options.data, name))
+    for rows in filter(None, (numbers, classes)):
+        for row in rows.values():
+            row["ratio"] = row.get("crps", row.get("log loss")) / row["catboost"]
+        table = report(rows)
+        print(
+            "over CatBoost's:", geometric_mean(table["ratio"]), "coverage:", table["cover"].mean()
+        )
+
+
+def frozen(options):
+    """Intervals around a LightGBM model, from the 40% of the training rows that it did not see."""
+    rows = {}
+    for name in chosen(datasets.BUSINESS_NUMBERS, options):
+        split = datasets.business(options.data, name)
+        X, X_test = peers.with_category_types(split.X, split.X_test)
+        X_fit, X_fresh, y_fit, y_fresh = train_test_split(X, split.y, test_size=0.4, random_state=0)
+        trained = LGBMRegressor(verbose=-1).fit(X_fit, y_fit)
+        model = dubio.Regressor(estimator=FrozenEstimator(trained)).fit(X_fresh, y_fresh)
+        ours = model.predict_interval(X_test)
+        score = metrics.interval_score(split.y_test, ours)
+        mapie = peers.split_conformal(trained, X_fresh, y_fresh, X_test)
+        crepes = peers.normalised_conformal(trained, X_fit, y_fit, X_fresh, y_fresh, X_test)
+        rows[name] = {
+            "cover": metrics.coverage(split.y_test, ours),
+            "score/mapie": score / metrics.interval_score(split.y_test, mapie),
+            "score/crepes": score / metrics.interval_score(split.y_test, crepes),
+        }
+    table = report(rows)
+    print("coverage:", table["cover"].mean(), table.iloc[:, 1:].apply(geometric_mean).to_dict())
+
+
+def text(options):
+    """The first 20 of Banking77's intents."""
+    train, test = (
+        pd.read_csv(options.data / "text" / f"banking77_{part}.csv.gz")
+        for part in ("train", "test")
+    )
+    intents = train["category"].unique()[:20]
+    train, test = (part[part["category"].isin(intents)] for part in (train, test))
+    models = {
+        "dubio": (dubio.Classifier(), ["text"]),
+        "dubio after TF-IDF": (make_pipeline(TfidfVectorizer(), dubio.Classifier()), "text"),
+        "TF-IDF and logistic": (
+            make_pipeline(TfidfVectorizer(), LogisticRegression(C=10, max_iter=1000)),
+            "text",
+        ),
+    }
+    rows = {}
+    for name, (model, column) in models.items():
+        seconds = timed(model.fit, train[column], train["category"])[1]
+        rows[name] = {"accuracy": model.score(test[column], test["category"]), "s": seconds}
+    report(rows)
+
+
 def novelty(options):
     split = datasets.table_splits(options.data, "letter")[0]
     known = split.y < "U"
@@ -112,4 +194,4 @@ def novelty(options):
 
 if __name__ == "__main__":
     dubio.Regressor().fit(np.eye(5), np.arange(5))  # Imports are not part of any timing.
-    run([uci, nll, mixed, novelty])
+    run([business, uci, nll, mixed, frozen, text, novelty])

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -93,6 +94,9 @@ def fit(
     device: Device = "cpu",
     time_limit: TimeLimit = None,
     seed: Seed = 0,
+    keep_rows: Annotated[
+        bool, Option("--keep-rows", help="Let the model hold training rows, if that improves it.")
+    ] = False,
 ) -> None:
     """Train a model on a table, and print its held-out quality."""
     from dubio.cli import fitting, paths
@@ -107,9 +111,10 @@ def fit(
         model: AnyEstimator = table.fit_plausibility(_PLAUSIBILITY[method])
     else:
         options |= {"device": device, "time_limit": time_limit, "random_state": seed}
-        model = table.fit(slice(None), method=method, **options)
-    model.save(output)
-    fitting.print_summary(model, output)
+        model = table.fit(slice(None), method=method, keep_rows=keep_rows, **options)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        model.save(output)
+    fitting.print_summary(model, output, [str(warning.message) for warning in caught])
 
 
 @app.command()

@@ -24,7 +24,7 @@ def noise_options(table: TrainingTable, likelihood: str, bounds: str) -> dict[st
     return {"likelihood": likelihood, "bounds": (lower, upper)}
 
 
-def print_summary(model: AnyEstimator, output: Path) -> None:
+def print_summary(model: AnyEstimator, output: Path, warnings: list[str]) -> None:
     if isinstance(model, Regressor):
         for name, phrase in model.targets_.items():
             say(f"Task: regression of {name} ({phrase})")
@@ -46,8 +46,11 @@ def print_summary(model: AnyEstimator, output: Path) -> None:
         header = [f"on {rows['held out']:,} held-out rows", "model", "constant baseline"]
         show(header, [(name, *pair) for name, pair in model.held_out_.items()])
         say()
-        for note in model.notes_:
-            say(f"Note: {note}")
+        if len(model.members_) > 1:
+            show(["member", "weight", "held-out score"], model.members_.itertuples())
+            say()
+    for note in [*getattr(model, "notes_", []), *warnings]:
+        say(f"Note: {note}")
     say(f"Saved to {output}")
 
 

@@ -6,6 +6,7 @@ from dubio import loading, storage  # noqa: F401  loading registers every tag
 from dubio._base.output import check_writable
 from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.base import SavedEstimator
+from dubio.tabular.estimators.calibrated import CalibratedEstimator
 
 
 def check_output(output: Path, *inputs: Path) -> None:
@@ -22,4 +23,7 @@ def open_model(path: Path) -> AnyEstimator:
     saved = storage.read(path)
     if not isinstance(saved, SavedEstimator):
         raise ValueError(f"{path} is not a model of a table; open it in Python, with dubio.load")
-    return saved.restore()
+    model = saved.restore()
+    if isinstance(model, CalibratedEstimator):
+        model.adopt(None)
+    return model

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dubio._base.arrays import Booleans
+from dubio._base.privacy import blurred
 from dubio.storage import storable
 
 # Finer bins show smaller shifts, and need more rows to tell them from chance.
@@ -37,6 +38,7 @@ class Profile:
             codes, counts = seen.unique(return_counts=True)
             marks = codes[counts.argsort(descending=True, stable=True)[:_LEVELS]]
         else:
+            seen = torch.from_numpy(blurred(seen.numpy()))
             marks = seen[torch.arange(1, _BINS + 1) * (len(seen) - 1) // _BINS].unique()
         empty = cls(marks, categorical, torch.empty(0))
         return cls(marks, categorical, empty.count(values))

@@ -3,6 +3,8 @@
 import json
 import logging
 import warnings
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +17,9 @@ from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
 from dubio.tabular.features.columns import Date, Ignored, Number, Text
-from dubio.tabular.methods.ensemble import Ensemble
+from dubio.tabular.networks.network import FrozenNetwork
+from dubio.tabular.problem import Rows
+from dubio.tabular.processes import GaussianProcesses
 
 _OPSET = 21
 _NUMBER_OUTPUTS = ["mean", "aleatoric_std", "epistemic_std", "interval"]
@@ -34,6 +38,11 @@ def export_onnx(model: AnyEstimator, path: PathLike, *, level: float = 0.9) -> N
         )
     if model.method != "ensemble":
         raise ValueError(f"method={model.method!r} cannot be exported; only method='ensemble' can")
+    if model.fitted_.given is not None or model.fitted_.sparse_columns is not None:
+        raise ValueError("a model with estimator= or a wide sparse input cannot be exported")
+    if any(isinstance(part, GaussianProcesses) for part in _parts(model.fitted_.core)):
+        raise ValueError("its pool has a GP, which cannot be exported; refit without keep_rows")
+    model.warn_if_it_holds_rows()
     columns = model.fitted_.encoder.columns
     if texts := [column.name for column in columns if isinstance(column, Text)]:
         raise ValueError(f"free text cannot be exported; refit without {listed(texts)}")
@@ -45,6 +54,18 @@ def export_onnx(model: AnyEstimator, path: PathLike, *, level: float = 0.9) -> N
     finish(proto, columns, outputs, {name: json.dumps(value) for name, value in facts.items()})
     with replacing(path) as draft:
         draft.write_bytes(proto.SerializeToString())
+
+
+def _parts(record: object) -> Iterator[object]:
+    """It, and every record inside it."""
+    yield record
+    inner = (
+        [getattr(record, f.name) for f in fields(record)]
+        if is_dataclass(record) and not isinstance(record, type)
+        else []
+    )
+    for part in record if isinstance(record, list) else inner:
+        yield from _parts(part)
 
 
 def _traced(graph: nn.Module, n_columns: int) -> torch.onnx.ONNXProgram:
@@ -76,13 +97,13 @@ class _Graph(nn.Module):
     def __init__(self, model: Classifier | Regressor, level: float) -> None:
         super().__init__()
         self.fitted, self.level = model.fitted_, level
-        assert isinstance(self.fitted.core, Ensemble)
-        self.networks = nn.ModuleList(network.module for network in self.fitted.core.networks)
+        parts = _parts(self.fitted.core)
+        self.networks = nn.ModuleList(p.module for p in parts if isinstance(p, FrozenNetwork))
 
     def forward(self, table: Tensor) -> tuple[Tensor, ...]:
         conformal = self.fitted.conformal
         with GraphForms():
-            predictive = self.fitted.predict(self.fitted.encoder.encode(self._cells(table)))
+            predictive = self.fitted.predict(Rows(self.fitted.encoder.encode(self._cells(table))))
             if isinstance(predictive, ClassPredictive):
                 sets = conformal.label_set(predictive, self.level)
                 return predictive.probs, predictive.aleatoric, predictive.epistemic, sets

@@ -63,9 +63,11 @@ def _named_inputs(
         kind = TensorProto.STRING if isinstance(column, Category) else TensorProto.DOUBLE
         graph.input.append(helper.make_tensor_value_info(name, kind, ["rows"]))
         if isinstance(column, Category):
-            texts = sorted({*column.spellings, *column.levels, *column.rare})
-            codes = column.codes(pd.Series(texts, dtype=object)).astype(float).tolist()
-            table = {"keys_strings": texts, "values_floats": codes, "default_float": np.nan}
+            texts = sorted({*column.spellings, *column.levels, *column.rare, ""})
+            found = column.codes(pd.Series(texts, dtype=object))
+            codes = np.where(found < 0, np.nan, found).tolist()
+            unknown = float(len(column.levels)) if column.unknown_is_rare else np.nan
+            table = {"keys_strings": texts, "values_floats": codes, "default_float": unknown}
             values = f"//value/{name}"
             yield make_node(
                 "LabelEncoder", [name], [f"//code/{name}"], domain="ai.onnx.ml", **table

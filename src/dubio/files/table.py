@@ -46,7 +46,8 @@ def as_table(X: TableLike) -> Table:
     if isinstance(X, Table):
         return replace(X, frame=as_table(X.frame).frame)
     if sparse.issparse(X):
-        raise TypeError("sparse input is not supported: pass X.toarray()")
+        _check_width(np.shape(X)[-1])  # type: ignore[arg-type]
+        X = sparse.coo_array(X).toarray()
     given = X.to_pandas() if hasattr(X, "to_pandas") else X
     if isinstance(given, pd.Series):
         given = _frame_of_series(given)
@@ -62,8 +63,7 @@ def as_table(X: TableLike) -> Table:
         raise ValueError(
             f"found 0 feature(s) (shape={frame.shape}) while a minimum of 1 is required."
         )
-    if n_columns > MAX_COLUMNS:
-        raise ValueError(f"the table has {n_columns:,} columns; the limit is {MAX_COLUMNS:,}")
+    _check_width(n_columns)
     named = list(frame.columns) != list(range(n_columns))
     names = [str(name) if named else f"x{name}" for name in frame.columns]
     frame.columns = pd.Index(names, dtype=object)
@@ -72,6 +72,11 @@ def as_table(X: TableLike) -> Table:
     if frame.index.dtype.kind != "i" or not frame.index.is_monotonic_increasing:
         frame.index = pd.RangeIndex(len(frame))
     return Table(frame, named)
+
+
+def _check_width(n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise ValueError(f"the table has {n_columns:,} columns; the limit is {MAX_COLUMNS:,}")
 
 
 def frame_of_records(records: object, source: str) -> pd.DataFrame:
@@ -180,6 +185,8 @@ def _as_array(values: object) -> NDArray[np.generic]:
 
 def _as_matrix(X: object) -> NDArray[np.generic]:
     matrix = _as_array(X)
+    if matrix.ndim == 1 and len(matrix) and all(isinstance(cell, str) for cell in matrix):
+        return matrix[:, None]  # Texts, as a vectoriser takes them.
     if matrix.ndim != 2:
         raise ValueError(
             f"X must be a table of rows and columns; got shape {list(matrix.shape)}. Reshape your "

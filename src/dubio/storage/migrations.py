@@ -92,18 +92,20 @@ _RENAMED_1 = {
 }
 # What the code supplied: its constants, and the defaults of fields that a file could leave out.
 _IMPLIED_1: dict[str, dict[str, object]] = {
+    "Category": {"unknown_is_rare": False},
     "Conformal": {"max_probit": 4.0},
     "DateStyle": {"first_year": 1969},
     "Dialect": {"sheet": None, "header": "auto"},
     "Encoder": {"max_one_hot": 16},
     "Ensemble": {"inputs": None, "extrapolation": None},
     "Evidence": {"ridge": 1e-9, "unseen_distance": 100.0, "pseudo_count": 0.5},
+    "Fitted": {"vocabularies": [], "sparse_columns": None, "given": None, "holds_rows": True},
     "Layout": {"code_bits": 8, "code_multiplier": 157},
     "Neighbourhood": {"n_neighbours": 16, "log_floor": 1e-4},
     "Novelty": {"unseen_margin": 1.0},
     "Quantities": {"epistemic_share": None},
     "Scaling": {"linear_range": 3.0},
-    "Shape": {"embedding_size": 4, "draws": 10},
+    "Shape": {"embedding_size": 4, "draws": 10, "anchored": False},
 }
 _SETTINGS_1 = {
     "absorbed_variance": None,
@@ -137,6 +139,14 @@ def _from_1(record: Record) -> Record:
     match record.tag:
         case "Date":
             fields["periods"] = [_PERIODS_1[cycle] for cycle in fields["periods"]]
+        case "Fitted":
+            score = fields["held_out"].get("CRPS") or fields["held_out"]["log loss"]
+            alone = {"name": "the whole model", "weight": 1.0, "score": score[0]}
+            fields["members"] = [Record("member_score", alone)]
+        case "Novelty":  # Each stored row becomes a cluster with no spread.
+            points = fields.pop("points")
+            clusters = {"means": points, "axes": points.new_empty(*points.shape, 0)}
+            fields["clusters"] = Record("clusters", clusters | {"n_candidates": 1})
         case "DateStyle":
             fields["zone"] = _zone_1(fields["zone"])
         case "NumberStyle":

@@ -60,6 +60,18 @@ class Folds:
             raise ValueError("time needs at least two different values, with rows at each")
         return cls(parts, parts, int(parts.max()), ordered=True)
 
+    @property
+    def rows(self) -> Tensor:
+        """The scored rows, fold by fold."""
+        return torch.cat([self.scored(fold) for fold in range(self.count)])
+
+    def of_rows(self, rows: Tensor) -> Self:
+        """Folds that score all of these rows. Those of one part stay together if they can."""
+        parts = self.parts[rows].unique(return_inverse=True)[1] % _FOLDS
+        if not parts.any():
+            parts = torch.arange(len(rows)) * 2 // len(rows)
+        return type(self)(parts, self.blocks[rows], int(parts.max()) + 1)
+
     def trains(self, fold: Tensor) -> Tensor:
         """`[N, len(fold)]`: which rows each of these folds trains on. Fold -1 trains on all."""
         return self.parts[:, None] > fold if self.ordered else self.parts[:, None] != fold

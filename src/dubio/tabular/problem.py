@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -12,9 +12,14 @@ from torch import Tensor
 from dubio.likelihoods import Categorical, Likelihood, RegressionLikelihood
 from dubio.predictive import Predictive
 from dubio.predictive.mixture import Mixture
+from dubio.predictive.target_map import TargetMap
 from dubio.storage import ModuleState, storable
 from dubio.tabular.features.layout import Layout
+from dubio.tabular.features.words import Sparse
 from dubio.tabular.folds import Folds
+
+if TYPE_CHECKING:
+    from dubio.tabular.pool import Pool
 
 
 @storable("head")
@@ -59,10 +64,20 @@ class IntervalCensored(RegressionLikelihood):
 
 
 @dataclass(frozen=True, eq=False)
+class Rows:
+    """Encoded float64 rows, with any `words` of theirs and `answers` from the user's model."""
+
+    x: Tensor
+    words: Sparse | None = None
+    answers: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Problem:
     """Encoded training rows. `y` holds class positions, or targets on the latent scale.
 
-    `spans` (`[N, ..., 2]`) is what is really known of each target; None for classes.
+    `spans` (`[N, ..., 2]`) is what is really known of each target; None for classes. `words` holds
+    any inputs that are too many for `x`, and `keep_rows` is the leave to store rows.
     """
 
     x: Tensor
@@ -74,9 +89,31 @@ class Problem:
     folds: Folds
     device: torch.device
     deadline: float = math.inf
+    target_map: TargetMap = field(default_factory=TargetMap.build)
+    words: Sparse | None = None
+    keep_rows: bool = False
 
     def __len__(self) -> int:
         return len(self.x)
+
+    def rows(self, positions: Tensor) -> Rows:
+        words = None if self.words is None else self.words[positions.numpy()]
+        return Rows(self.x[positions].double(), words)
+
+    def of_rows(self, rows: Tensor) -> Self:
+        """These rows alone, every one of them held out in some fold."""
+        spans = None if self.spans is None else self.spans[rows]
+        own = {"x": self.x[rows], "y": self.y[rows], "weight": self.weight[rows]}
+        return replace(self, **own, spans=spans, folds=self.folds.of_rows(rows), words=None)  # type: ignore[arg-type]
+
+    @property
+    def usual_seconds(self) -> float:
+        """About how long the networks take on two cores, with no limit."""
+        return len(self) ** 0.5 / 10
+
+    @property
+    def is_hurried(self) -> bool:
+        return not self.has_time_for(self.usual_seconds)
 
     def time_left(self) -> float | None:
         """The seconds until the deadline, but never none at all."""
@@ -117,6 +154,14 @@ class Core(Protocol):
         """From encoded float64 rows, on the latent scale and before calibration."""
 
 
+@storable("member_score")
+@dataclass(frozen=True)
+class MemberScore:
+    name: str
+    weight: float
+    score: float
+
+
 @dataclass(frozen=True, eq=False)
 class Trained:
     """`held_out` predicts the training rows `rows` as if they were new.
@@ -124,8 +169,10 @@ class Trained:
     `noise_share`, where a method can measure it, is how much of the held-out variance is noise.
     """
 
-    core: Core
+    core: "Core | Pool"
     rows: Tensor
     held_out: Predictive
     notes: list[str] = field(default_factory=list)
     noise_share: Tensor | None = None
+    members: list[MemberScore] = field(default_factory=list)
+    holds_rows: bool = False

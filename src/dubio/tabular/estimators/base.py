@@ -1,5 +1,6 @@
 """What every estimator of tables shares: reading rows and targets, and saving."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -53,8 +54,10 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
 
     def save(self, path: PathLike) -> None:
         """Write the whole model to one file, for `dubio.load`."""
-        options = self.get_params()
+        self.warn_if_it_holds_rows()
+        options = self.get_params(deep=False)
         options.pop("device", None)
+        options.pop("estimator", None)
         if not isinstance(options.get("random_state", 0), Integral):
             options["random_state"] = None
         for name, value in options.items():
@@ -62,6 +65,16 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
                 options[name] = value.tolist() if hasattr(value, "tolist") else list(value)
         kind = storage.nearest_storable(type(self))
         storage.write(path, SavedEstimator(kind, options, self._fitted()))
+
+    def warn_if_it_holds_rows(self) -> None:
+        if self._holds_rows_unasked():
+            warnings.warn(
+                "this model holds its training rows, so guard its file as you guard the data",
+                stacklevel=3,
+            )
+
+    @abstractmethod
+    def _holds_rows_unasked(self) -> bool: ...
 
     @property
     def columns_(self) -> dict[str, str]:
@@ -97,14 +110,14 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
             check_is_fitted(self)
         return self.fitted_
 
-    def _fit_encoder(self, table: Table, unused: dict[str, str]) -> Encoder:
+    def _fit_encoder(self, table: Table, unused: dict[str, str], keep_rows: bool) -> Encoder:
         chosen = [self.categorical] if isinstance(self.categorical, str) else self.categorical
         columns = table.frame.columns
         names = [
             str(name) if isinstance(name, str) or str(name) in columns else columns[name]
             for name in (() if chosen is None else chosen)
         ]
-        return Encoder.fit(table, names, self.dialect or Dialect(), unused)
+        return Encoder.fit(table, names, self.dialect or Dialect(), unused, keep_rows)
 
     def _usable_rows(
         self, n_rows: int, y: TableLike | None, sample_weight: TensorLike | None, minimum: int
@@ -130,9 +143,10 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
 
     def read_cells(self, X: TableLike) -> Tensor:
         """Each column as numbers or codes, before scaling."""
-        return self._cells_of(as_table(X))
+        return self._fitted().encoder.read(self._matched(as_table(X)))
 
-    def _cells_of(self, table: Table) -> Tensor:
+    def _matched(self, table: Table) -> Table:
+        """With its columns named as they were in training."""
         encoder: Encoder = self._fitted().encoder
         frame = table.frame
         names = [column.name for column in encoder.columns]
@@ -153,4 +167,4 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
             )
         else:
             frame = frame.set_axis(pd.Index(names, dtype=object), axis=1)
-        return encoder.read(table.holding(frame))
+        return table.holding(frame)

@@ -16,6 +16,7 @@ from dubio.predictive import ClassPredictive
 from dubio.storage import storable
 from dubio.tabular.estimators.base import ColumnChoice
 from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
+from dubio.tabular.members.given import Estimator
 from dubio.tabular.targets.classes import ClassTarget
 
 
@@ -61,6 +62,8 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         self,
         method: str = "ensemble",
         *,
+        estimator: Estimator = None,
+        keep_rows: bool = False,
         categorical: ColumnChoice = None,
         dialect: Dialect | None = None,
         device: torch.device | str = "cpu",
@@ -68,11 +71,18 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         random_state: Seed = 0,
     ) -> None:
         self.method = method
+        self.estimator = estimator
+        self.keep_rows = keep_rows
         self.categorical = categorical
         self.dialect = dialect
         self.device = device
         self.time_limit = time_limit
         self.random_state = random_state
+
+    def predict(self, X: TableLike) -> Labels:
+        """The likeliest label, `[N]`. With `estimator=`, that model's own answer."""
+        own = self._own_answers(X)
+        return super().predict(X) if own is None else own
 
     def predict_proba(self, X: TableLike) -> Floats:
         """`[N, K]`, with columns in the order of `classes_`."""

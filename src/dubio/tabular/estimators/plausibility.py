@@ -87,7 +87,7 @@ class PlausibilityClassifier(Labelled, TableEstimator[FittedPlausibility]):
         kept, outcomes, _ = self._usable_rows(len(table.frame), y, None, 2)
         table = table.holding(table.frame[kept])
         target = ClassTarget.infer(outcomes)
-        encoder = self._fit_encoder(table, {})
+        encoder = self._fit_encoder(table, {}, keep_rows=True)
         _check_width(encoder)
         design = encoder.design_matrix(encoder.read(table), _UNSEEN_DISTANCE)
         positions = target.latent(outcomes)[0]
@@ -103,6 +103,9 @@ class PlausibilityClassifier(Labelled, TableEstimator[FittedPlausibility]):
         rows = {"used": len(design), "left out": int((~kept).sum())}
         self.fitted_ = FittedPlausibility(encoder, target, design, positions, weights, radius, rows)
         return self
+
+    def _holds_rows_unasked(self) -> bool:
+        return True
 
     def plausibility(self, X: TableLike) -> Plausibility:
         """Each class's support and preference `[N, K]`, and the two uncertainties `[N]`."""

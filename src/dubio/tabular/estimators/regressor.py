@@ -20,6 +20,7 @@ from dubio.predictive.target_map import TargetMap
 from dubio.storage import storable
 from dubio.tabular.estimators.base import ColumnChoice
 from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
+from dubio.tabular.members.given import Estimator
 from dubio.tabular.methods import METHODS
 from dubio.tabular.targets.kinds import NOISE_SHAPES, Bounds, describe, infer
 from dubio.tabular.targets.numbers import NumericTargets
@@ -31,6 +32,9 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
 
     Args:
         method: "ensemble", "gp", "variational", "dropout", "mcmc" or "laplace".
+        estimator: Your own scikit-learn style model, to wrap in place of dubio's. It is cloned and
+            cross-fitted or, inside `FrozenEstimator`, left as it is. It is then `estimator_`.
+        keep_rows: Whether the model may hold training rows and rare values, which can improve it.
         likelihood: "auto" infers whole numbers and long tails, under noise that may be skewed or
             have several peaks. Or one of "mixture", "normal", "student_t", "lognormal", "count".
         bounds: "auto", None, or `(lower, upper)` with None for an open end. Several targets may
@@ -46,6 +50,8 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         self,
         method: str = "ensemble",
         *,
+        estimator: Estimator = None,
+        keep_rows: bool = False,
         likelihood: str = "auto",
         bounds: Bounds | list[Bounds] = "auto",
         categorical: ColumnChoice = None,
@@ -55,6 +61,8 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         random_state: Seed = 0,
     ) -> None:
         self.method = method
+        self.estimator = estimator
+        self.keep_rows = keep_rows
         self.likelihood = likelihood
         self.bounds = bounds
         self.categorical = categorical
@@ -64,7 +72,9 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         self.random_state = random_state
 
     def predict(self, X: TableLike) -> Floats:
-        """The mean, `[N]` or `[N, D]`."""
+        """The mean, `[N]` or `[N, D]`. With `estimator=`, that model's own answer."""
+        if (own := self._own_answers(X)) is not None:
+            return own.astype(float)
         finish = self._fitted().targets.finish
         return torch.cat([finish(latent).mean for latent in self._latents(X)]).numpy()
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dubio._base.arrays import Floats, Positions
+from dubio._base.privacy import MIN_ROWS
 from dubio.files import cells
 from dubio.files.dates import DateStyle, date_style
 from dubio.files.numbers import NumberStyle, number_style
@@ -25,6 +26,7 @@ _MAX_WORDS, _MIN_WORD_ROWS = 32, 10
 _FEW_VALUES, _SINGLE_SHARE = 10, 0.3
 # Failing that, it still is if this share of its rows have a value that occurs this often.
 _COMMON_SHARE, _COMMON_ROWS = 0.2, 5
+_RARE_ROWS, _RARE_SHARE = 10, 0.01
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|guid|index|rowid)$|[a-z](Id|ID)$|^(Unnamed: \d+)?$")
 _DAY = 86_400.0
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
@@ -93,6 +95,7 @@ class Category:
     """`levels` have a code each; `rare` values share the next. A gap is the level "".
 
     `spellings` are the values as they were typed, for an exported graph, which cannot fold case.
+    If the rare values are not stored, `unknown_is_rare` says that any unknown value is one of them.
     """
 
     name: str
@@ -100,13 +103,15 @@ class Category:
     rare: list[str]
     exact_case: bool
     spellings: list[str]
+    unknown_is_rare: bool = False
 
     @property
     def size(self) -> int:
-        return len(self.levels) + bool(self.rare)
+        return len(self.levels) + bool(self.rare or self.unknown_is_rare)
 
     def describe(self) -> str:
-        return f"category ({len(self.levels) + len(self.rare)} values)"
+        others = " and rare ones" if self.unknown_is_rare else ""
+        return f"category ({len(self.levels) + len(self.rare)} values{others})"
 
     def label(self, code: float) -> str:
         return [*self.levels, "a rare value"][int(code)] or "empty"
@@ -115,6 +120,8 @@ class Category:
         """-1 for a value that training never saw."""
         codes, keys = cells.keys(values, exact_case=self.exact_case)
         found = pd.Index(self.levels + self.rare, dtype=object).get_indexer(keys)
+        if self.unknown_is_rare:
+            found[:-1][found[:-1] < 0] = len(self.levels)  # The last key is a gap.
         return np.minimum(found, len(self.levels))[codes]
 
 
@@ -131,10 +138,12 @@ class Ignored:
 Column = Number | Date | Text | Category | Ignored
 
 
-def infer(name: str, values: pd.Series, *, categorical: bool, dialect: cells.Dialect) -> Column:
+def infer(
+    name: str, values: pd.Series, *, categorical: bool, dialect: cells.Dialect, keep_rows: bool
+) -> Column:
     values = dialect.blanked(values)
     if categorical or isinstance(values.dtype, pd.CategoricalDtype):
-        return _category(name, values)
+        return _category(name, values, keep_rows)
     if (style := number_style(values, dialect)) is not None:
         numbers = style.read(values)
         if np.isnan(numbers).all():
@@ -148,24 +157,35 @@ def infer(name: str, values: pd.Series, *, categorical: bool, dialect: cells.Dia
     codes, texts = cells.distinct(values)
     counts = np.bincount(codes[codes >= 0], minlength=len(texts))
     if (counts == 1).sum() < _SINGLE_SHARE * counts.sum() or len(texts) <= _FEW_VALUES:
-        return _category(name, values)
+        return _category(name, values, keep_rows)
     wordy = np.mean([" " in text for text in texts]) > 0.5
     if wordy and (words := _common_words(texts, counts)):
         return Text(name, words)
     if counts[counts >= _COMMON_ROWS].sum() > _COMMON_SHARE * len(values):
-        return _category(name, values)
+        return _category(name, values, keep_rows)
     return Ignored(name, "nearly every value differs")
 
 
-def _category(name: str, values: pd.Series) -> Category:
+def _category(name: str, values: pd.Series, keep_rows: bool) -> Category | Ignored:
     exact_case = cells.case_matters(values)
     codes, keys = cells.keys(values, exact_case=exact_case)
     counts = pd.Series(np.bincount(codes % len(keys), minlength=len(keys))).groupby(keys).sum()
     counts = counts[counts > 0].sort_values(ascending=False, kind="stable")
-    # One row cannot teach what its level means, but together such rows teach what rare means.
-    own = min(int((counts > 1).sum()), MAX_LEVELS)
-    levels, rare = sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS])
-    return Category(name, levels, rare, exact_case, cells.distinct(values)[1][: 2 * MAX_LEVELS])
+    rows, texts = cells.distinct(values)
+    if keep_rows:
+        # One row cannot teach what its level means, but together such rows teach what rare means.
+        own = min(int((counts > 1).sum()), MAX_LEVELS)
+        levels, rare = sorted(counts.index[:own]), sorted(counts.index[own:][:MAX_LEVELS])
+        return Category(name, levels, rare, exact_case, texts[: 2 * MAX_LEVELS])
+    common = counts[(counts >= MIN_ROWS) | (counts.index == "")][:MAX_LEVELS]
+    if not any(common.index):
+        return Ignored(name, f"no value is in {MIN_ROWS} rows, and keep_rows is off")
+    typed = np.bincount(rows[rows >= 0], minlength=len(texts))
+    spellings = [text for text, count in zip(texts, typed, strict=True) if count >= MIN_ROWS]
+    # Where rare values are few, taking each new one for rare would hide that it is new.
+    n_rare = len(values) - common.sum()
+    are_usual = bool(n_rare >= max(_RARE_ROWS, _RARE_SHARE * len(values)))
+    return Category(name, sorted(common.index), [], exact_case, spellings[:MAX_LEVELS], are_usual)
 
 
 def _periods(seconds: Floats) -> list[float]:

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from dubio._base.checks import as_tensor, check_columns
 from dubio._base.chunks import chunk_slices
+from dubio._base.privacy import blurred
 from dubio.evaluation.profile import Profile, ProfiledColumn
 from dubio.files.cells import Dialect
 from dubio.files.numbers import NumberStyle, decimal_mark, settled
 from dubio.files.table import Table
 from dubio.storage import storable
 from dubio.tabular.features import columns
-from dubio.tabular.features.columns import Category, Column, Ignored, Number, Text
+from dubio.tabular.features.columns import Category, Column, Date, Ignored, Number, Text
 from dubio.tabular.features.layout import Layout
 from dubio.tabular.features.scaling import Scaling, Scalings
 
@@ -42,7 +43,12 @@ class Encoder:
 
     @classmethod
     def fit(
-        cls, table: Table, categorical: Collection[str], dialect: Dialect, unused: dict[str, str]
+        cls,
+        table: Table,
+        categorical: Collection[str],
+        dialect: Dialect,
+        unused: dict[str, str],
+        keep_rows: bool = False,
     ) -> Self:
         """`unused` names the columns to ignore, each with the reason."""
         frame = table.frame
@@ -51,7 +57,13 @@ class Encoder:
         kinds = [
             Ignored(name, unused[name])
             if name in unused
-            else columns.infer(name, values, categorical=name in categorical, dialect=own_dialect)
+            else columns.infer(
+                name,
+                values,
+                categorical=name in categorical,
+                dialect=own_dialect,
+                keep_rows=keep_rows,
+            )
             for name, values in frame.items()
         ]
         if all(isinstance(kind, Ignored) for kind in kinds):
@@ -81,10 +93,16 @@ class Encoder:
     def _imputations(self, cells: Tensor) -> Tensor:
         """Each column's even quantiles, in an order of its own, so that they make no real row."""
         drawn = []
-        for values in self.by_column(cells[torch.randperm(len(cells))[:1000]]):
+        sample = self.by_column(cells[torch.randperm(len(cells))[:1000]])
+        for column, values in zip(self.columns, sample, strict=True):
             known = values[~values.isnan().any(1)]
             known = known if len(known) else values.nan_to_num()
             ordered = known[known[:, 0].argsort()] if known.shape[1] else known
+            if isinstance(column, Number | Date | Text):
+                ordered[:, 0] = as_tensor(blurred(ordered[:, 0].numpy()))
+                ordered = column.features(ordered[:, :1]) if isinstance(column, Date) else ordered
+            if isinstance(column, Text):  # Each word apart, or they would spell out a row's text.
+                ordered = ordered.gather(0, torch.rand(ordered.shape).argsort(0))
             ranks = (torch.randperm(_IMPUTATIONS) + 0.5) * len(known) / _IMPUTATIONS
             drawn.append(ordered[ranks.long()])
         return self.encode(torch.cat(drawn, 1))

@@ -9,54 +9,125 @@ from torch import Tensor
 from dubio._base.neighbours import fewest_apart, nearest, nearest_apart
 from dubio.storage import storable
 
-# More points and held-out rows give finer ranks, a larger file and a slower search.
-_MAX_POINTS, _MAX_HELD_OUT = 20_000, 4000
+# More rows, and held-out rows, give finer ranks and a slower fit.
+_MAX_ROWS, _MAX_HELD_OUT, _MAX_CELLS = 20_000, 4000, 4_000_000
 # Added to each direction's variance, so that whitening does not blow up a nearly constant one.
 _RIDGE = 0.1
+_FOLDS, _STEP_ROWS = 5, 2000
+# A cluster starts with about this many rows. Each round drops those that have fewer than the next
+# size, so no cluster ends with under ten.
+_CLUSTER_ROWS, _MIN_SIZES = 20, (4, 8, 10)
+_AXES, _CANDIDATES = 4, 3  # More of either follow the rows more closely, and cost time.
+_AXIS_FLOOR = (
+    0.5  # Of the typical variance. An axis along which a cluster spreads less counts little.
+)
+_CELLS_PER_PASS = 1 << 20
+
+
+@storable("clusters")
+@dataclass(frozen=True, eq=False)
+class Clusters:
+    """The `means` of clusters, and the `axes` (`[clusters, d, axes]`) along which each spreads.
+
+    An axis's squared length is the share of a move along it that does not count as distance.
+    """
+
+    means: Tensor
+    axes: Tensor
+    n_candidates: int = _CANDIDATES
+
+    @classmethod
+    def fit(cls, points: Tensor) -> Self:
+        """By a few rounds of k-means. The points must be in random order."""
+        means = points[: max(len(points) // _CLUSTER_ROWS, 1)]
+        for min_size in (*_MIN_SIZES, 0):
+            own = nearest(points, means, 1)[1][:, 0]
+            sizes = own.bincount(minlength=len(means))
+            # The last round keeps the centres that held ten rows, so each can only gain rows.
+            if min_size != _MIN_SIZES[-1]:
+                means = torch.zeros_like(means).index_add_(0, own, points) / sizes[:, None].clamp(1)
+            if min_size:
+                means = means[(sizes >= min_size) | (torch.arange(len(sizes)) == sizes.argmax())]
+        return cls(means, _axes(points - means[own], own, sizes))
+
+    def squared_distance(self, queries: Tensor) -> Tensor:
+        k = min(self.n_candidates, len(self.means))
+        squares, found = nearest(queries, self.means, k)
+        size = max(_CELLS_PER_PASS // max(k * self.axes[0].numel(), 1), 1)
+        allowed = [
+            ((rows[:, None] - self.means[own])[:, :, None] @ self.axes[own].to(rows))
+            .square()
+            .sum((2, 3))
+            for rows, own in zip(queries.split(size), found.split(size), strict=True)
+        ]
+        return (squares - torch.cat(allowed)).amin(1).clamp(min=0)
+
+
+def _axes(deviations: Tensor, own: Tensor, sizes: Tensor) -> Tensor:
+    """Each cluster's leading principal components, by a few steps of subspace iteration."""
+    # With few rows, more axes would together spell the rows out.
+    n_axes = min(_AXES, deviations.shape[1], max(int(sizes.min()) // 2 - 1, 0))
+    axes = torch.randn(len(sizes), deviations.shape[1], n_axes)
+    for _ in range(4):
+        axes = torch.linalg.qr(axes).Q
+        along = deviations[:, None] @ axes[own]
+        found, axes = axes, torch.zeros_like(axes).index_add_(0, own, deviations[..., None] * along)
+    variances = (
+        torch.zeros_like(axes[:, :1]).index_add_(0, own, along.square()) / sizes[:, None, None]
+    )
+    floor = _AXIS_FLOOR * deviations.square().mean().clamp(min=1e-12)
+    return found * (variances / (variances + floor)).sqrt()
 
 
 @storable("novelty")
 @dataclass(frozen=True, eq=False)
 class Novelty:
-    """The distance to the nearest training row, whitened by the steps between neighbours.
+    """The distance to the nearest cluster of training rows, whitened by steps between neighbours.
 
     A move in a direction along which neighbours seldom differ then counts for more.
     """
 
     centre: Tensor
     whitening: Tensor
-    points: Tensor
+    clusters: Clusters
     held_out_distances: Tensor
     unseen_margin: float = 1.0
 
     @classmethod
     def fit(cls, x: Tensor, parts: Tensor) -> Self:
-        """A held-out row is compared with no row of its own part."""
-        chosen = torch.randperm(len(x))[:_MAX_POINTS]
-        x, parts = x[chosen].double().nan_to_num(), parts[chosen]
+        """A held-out row is compared with clusters that have no row of its own part."""
+        max_rows = min(_MAX_ROWS, max(_MAX_CELLS // x.shape[1], _STEP_ROWS))
+        chosen = torch.randperm(len(x))[:max_rows]
+        x = x[chosen].double().nan_to_num()
+        folds = parts[chosen].unique(return_inverse=True)[1] % _FOLDS
         centre = x.mean(0)
         x = x - centre
-        some = slice(_MAX_HELD_OUT)
-        # Typical steps need no fine division of the rows, and each part costs a search.
-        coarse = parts.unique(return_inverse=True)[1] % 5
-        found = nearest_apart(x[some], coarse[some], x, coarse, min(5, fewest_apart(coarse)))[1]
-        steps = (x[found] - x[some, None]).flatten(0, 1)
-        variances, axes = torch.linalg.eigh(steps.T @ steps / len(steps))
-        typical = variances.mean() if steps.any() else 1
-        whitening = axes * (variances / typical + _RIDGE).rsqrt()
+        whitening = _whitening(x, folds)
         points = (x @ whitening).float()
-        squares = nearest_apart(points[some].double(), parts[some], points, parts, 1)[0]
-        return cls(centre, whitening, points, squares[:, 0].sqrt().sort().values)
+        squares: list[Tensor] = []
+        for fold in folds.unique():
+            if sum(map(len, squares)) < _MAX_HELD_OUT / 2:
+                others = Clusters.fit(points[folds != fold])
+                squares.append(others.squared_distance(points[folds == fold].double()))
+        return cls(centre, whitening, Clusters.fit(points), torch.cat(squares).sqrt().sort().values)
 
     def distance(self, x: Tensor, n_unseen: Tensor) -> Tensor:
         """Each value of a kind never seen puts a row past any held-out one, by `unseen_margin`."""
-        queries = (x.nan_to_num() - self.centre) @ self.whitening
-        squares = nearest(queries, self.points, 1)[0][:, 0]
+        squares = self.clusters.squared_distance((x.nan_to_num() - self.centre) @ self.whitening)
         past_all = self.held_out_distances[-1].square() + self.unseen_margin
         return (squares + n_unseen * past_all).sqrt()
 
     def rank(self, distance: Tensor) -> Tensor:
         """The share of held-out rows at a smaller distance."""
-        # The allowance covers the rounding of the stored points, which must not break a tie.
+        # The allowance covers the rounding of the stored means, which must not break a tie.
         n_nearer = torch.searchsorted(self.held_out_distances, distance - 1e-5)
         return n_nearer.double() / len(self.held_out_distances)
+
+
+def _whitening(x: Tensor, folds: Tensor) -> Tensor:
+    some = slice(_STEP_ROWS)
+    found = nearest_apart(x[some], folds[some], x, folds, min(5, fewest_apart(folds)))[1]
+    steps = (x[found] - x[some, None]).flatten(0, 1)
+    variances, axes = torch.linalg.eigh(steps.T @ steps / len(steps))
+    typical = variances.mean() if steps.any() else 1
+    return axes * (variances / typical + _RIDGE).rsqrt()

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor
+from dubio._base.privacy import blurred
 from dubio.storage import storable
 
 _SAMPLE = 200_000
@@ -55,7 +56,7 @@ class Scaling:
         knots = edges = None
         if len(distinct) > _FEW_VALUES:
             ranks = np.linspace(0, 1, _KNOTS)
-            quantiles = as_tensor(np.quantile(distinct, ranks))
+            quantiles = as_tensor(np.quantile(blurred(distinct), ranks))
             scaled = _soft_clip((quantiles - centre) / spread, _LINEAR_RANGE)
             knots = quantiles if np.corrcoef(scaled.numpy(), ranks)[0, 1] < _EVEN else None
             repeated = distinct[counts >= _MIN_ROWS]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from dubio.tabular.methods import drawn, ensemble, gp, laplace, mcmc
+from dubio.tabular import processes
+from dubio.tabular.methods import drawn, ensemble, laplace, mcmc
 from dubio.tabular.problem import Problem, Trained
 
 
@@ -18,7 +19,7 @@ class Method:
 
 METHODS = {
     "ensemble": Method(ensemble.train, mixtures=True),
-    "gp": Method(gp.train, mixtures=False),
+    "gp": Method(processes.train, mixtures=False),
     "variational": Method(partial(drawn.train, layers="variational"), mixtures=True),
     "dropout": Method(partial(drawn.train, layers="dropout", dropout=0.05), mixtures=True),
     "mcmc": Method(mcmc.train, mixtures=False),

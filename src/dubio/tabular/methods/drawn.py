@@ -1,7 +1,7 @@
 """Monte Carlo dropout and variational weights. Each fold's one network draws many times."""
 
-from dubio.tabular.methods.ensemble import Ensemble
 from dubio.tabular.networks.crossfit import best_of, candidates
+from dubio.tabular.networks.ensemble import Ensemble
 from dubio.tabular.networks.extrapolation import Extrapolation
 from dubio.tabular.networks.network import Layers
 from dubio.tabular.networks.recipes import flexible_recipe

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.func import functional_call
 
 from dubio.inference.mcmc import Diagnostics, Flat, sample
-from dubio.tabular.methods.ensemble import Ensemble
 from dubio.tabular.networks.crossfit import FoldMembers, cross_fit
+from dubio.tabular.networks.ensemble import Ensemble
 from dubio.tabular.networks.extrapolation import Extrapolation
 from dubio.tabular.networks.network import FrozenNetwork
 from dubio.tabular.networks.recipes import flexible_recipe

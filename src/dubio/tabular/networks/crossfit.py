@@ -11,12 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dubio.calibration import rescaling
 from dubio.model import Model
-from dubio.predictive import RegressionPredictive
+from dubio.predictive import Predictive, RegressionPredictive
 from dubio.storage import ModuleState
 from dubio.tabular.folds import Folds
-from dubio.tabular.networks.network import PASS_ROWS, FrozenNetwork, TableNetwork
+from dubio.tabular.networks.network import PASS_ROWS, Anchoring, FrozenNetwork, TableNetwork
 from dubio.tabular.networks.recipes import Recipe, gentle_recipe
-from dubio.tabular.problem import Problem
+from dubio.tabular.problem import Head, Problem
 from dubio.training import Soap, fit
 
 # In time order, members that train on every row number as many as this many folds have.
@@ -53,6 +53,19 @@ class CrossFit:
     seconds: float
     noise_share: Tensor | None
 
+    def as_if_whole(self, head: Head) -> Predictive:
+        """The held-out predictions, widened for coming from only a few members.
+
+        The mean of G members is further from the truth than that of all M, and G members show less
+        of their spread. Left alone, both errors would be put down to noise.
+        """
+        predictive = head.likelihood.predictive(self.outputs.double())
+        if not isinstance(predictive, RegressionPredictive):
+            return predictive
+        few, whole = len(self.outputs), self.final.network.architecture.members
+        growth = (1 + 1 / few - 2 / whole) * few / (few - 1)
+        return replace(predictive, mixture=predictive.mixture.adjusted(disagreement=growth**0.5))
+
 
 def candidates(problem: Problem, flexible: Recipe) -> list[CrossFit]:
     """A fit by the `flexible` recipe and, if that overfits early, one by a gentle recipe."""
@@ -66,7 +79,12 @@ def best_of(fits: list[CrossFit]) -> CrossFit:
     return min(fits, key=lambda fit: fit.loss)
 
 
-def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> CrossFit:
+def cross_fit(
+    problem: Problem,
+    recipe: Recipe,
+    extra: Tensor | None = None,
+    anchoring: Anchoring | None = None,
+) -> CrossFit:
     """`extra` holds more inputs for each row."""
     began = time.monotonic()
     folds, device = problem.folds, problem.device
@@ -80,6 +98,8 @@ def cross_fit(problem: Problem, recipe: Recipe, extra: Tensor | None = None) -> 
     n_extra = x.shape[1] - problem.x.shape[1]
     architecture = replace(recipe.architecture, members=len(member_folds), n_extra=n_extra)
     network = TableNetwork(problem.layout, architecture)
+    if anchoring is not None:
+        network.anchor(anchoring)
     imputed = x.where(~x.isnan(), network.imputations[0]).to(device)
     likelihood, y = problem.objective()
     model = Model(network, likelihood, draws=architecture.draws, prior_std=None).to(device)

@@ -17,6 +17,7 @@ from dubio.tabular.problem import Problem
 
 # Each bin's slope is a mean over its rows. More bins see sharper turns, and more noise.
 _ROWS, _BINS = 512, 8
+_END_STEP = 0.0625  # In standard deviations.
 
 
 @storable("extrapolation")
@@ -39,6 +40,8 @@ class Extrapolation:
         if not isinstance(likelihood, RegressionLikelihood) or not numbers.numel():
             return None
         ends = [numbers.nan_to_num(math.inf).amin(0), numbers.nan_to_num(-math.inf).amax(0)]
+        # Rounded outward, so that they are no row's own values.
+        ends = [(ends[0] / _END_STEP).floor() * _END_STEP, (ends[1] / _END_STEP).ceil() * _END_STEP]
         x = problem.x[:: math.ceil(len(problem) / _ROWS)].double()
         slopes = _slopes(likelihood, network, x)[:, : numbers.shape[1]]
         order = x[:, : numbers.shape[1], None].nan_to_num().argsort(dim=0, stable=True)
@@ -46,6 +49,14 @@ class Extrapolation:
         means = torch.stack([part.mean(0) for part in bins])
         slope_variance = (means - means[[0, -1], None]).square().mean(1)
         return cls(torch.stack(ends).double(), slope_variance.flatten(0, 1))
+
+    def among(self, inputs: Tensor, n_numbers: int) -> Self:
+        """The same, for rows with `n_numbers` numbers, of which it was fitted on these `inputs`."""
+        own = inputs[: self.ends.shape[1]]
+        ends = self.ends.new_zeros(2, n_numbers).index_copy(1, own, self.ends)
+        variances = self.slope_variance.new_zeros(2 * n_numbers, self.slope_variance.shape[1])
+        variances[torch.cat([own, own + n_numbers])] = self.slope_variance
+        return type(self)(ends, variances)
 
     def widen(self, predictive: Predictive, x: Tensor) -> Predictive:
         numbers = x[:, : self.ends.shape[1]]

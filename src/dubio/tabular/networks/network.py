@@ -26,6 +26,7 @@ _START_NOISE, _MAX_NOISE = 0.01, 0.1  # Of variational weights. More blurs a pre
 _MIN_FREQUENCY = 0.05
 # Rows in one pass, so that all members' activations stay in cache.
 PASS_ROWS = 256
+_ANCHORED_START = 0.3
 
 
 @storable("architecture")
@@ -35,7 +36,8 @@ class Architecture:
 
     `n_extra` more inputs follow the encoded ones. Each input has a gate that can fade it out,
     which learns `gating` times as fast as the weights. Layers that are not "plain" give `draws`
-    opinions for each member. Each code has `embedding_size` learned numbers.
+    opinions for each member. Each code has `embedding_size` learned numbers. An `anchored`
+    network has an `Anchoring`.
     """
 
     members: int
@@ -50,12 +52,22 @@ class Architecture:
     # More draws or a longer embedding cost time at prediction, and barely move held-out scores.
     draws: int = 10
     embedding_size: int = 4
+    anchored: bool = False
 
     def sizes(self, layout: Layout) -> list[int]:
         """The width of each layer's input, and then of the output."""
         n_inputs = layout.n_plain + self.n_extra + self.n_frequencies * layout.n_numbers
         n_inputs += len(layout.code_sizes) * self.embedding_size
         return [n_inputs, self.width, self.width, self.n_outputs]
+
+
+@dataclass(frozen=True, eq=False)
+class Anchoring:
+    """The outputs are `extra inputs @ passing + level + gain * the last layer's`."""
+
+    passing: Tensor
+    level: Tensor
+    gain: Tensor
 
 
 def _variational(n_in: int, n_out: int, *, members: int) -> DenseVariational:
@@ -76,6 +88,9 @@ class TableNetwork(Stacked):
     """
 
     imputations: Tensor
+    passing: Tensor
+    level: Tensor
+    gain: Tensor
 
     def __init__(self, layout: Layout, architecture: Architecture) -> None:
         super().__init__()
@@ -96,9 +111,26 @@ class TableNetwork(Stacked):
         own = layout.imputations[[member % len(layout.imputations) for member in range(members)]]
         own = functional.pad(own, (0, architecture.n_extra))
         self.register_buffer("imputations", own[:, None].float())
+        if architecture.anchored:
+            self.trust = nn.Parameter(torch.zeros(members, 1, 1))
+            for name, rows in {"passing": architecture.n_extra, "level": 1, "gain": 1}.items():
+                self.register_buffer(name, torch.zeros(members, rows, architecture.n_outputs))
+
+    @torch.no_grad()
+    def anchor(self, anchoring: Anchoring) -> None:
+        """Start out close to the anchoring's own outputs."""
+        self.passing[:], self.level[:] = anchoring.passing, anchoring.level
+        self.gain[:] = anchoring.gain
+        for weight in self.layers[-1].parameters():
+            weight.mul_(_ANCHORED_START)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers[-1](self.hidden(x))
+        outputs = self.layers[-1](self.hidden(x))
+        if not self.architecture.anchored:
+            return outputs
+        passed = x[..., -self.architecture.n_extra :] @ self.passing
+        # The trust in the answer moves as quickly as the correction of it does.
+        return self.level + passed + self.gain * (outputs + passed * self.trust)
 
     def hidden(self, x: Tensor) -> Tensor:
         hidden = self.embed(x)

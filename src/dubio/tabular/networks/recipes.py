@@ -13,6 +13,7 @@ _FREQUENCIES, _MAX_PERIODIC_INPUTS = 6, 256
 # Steps for 1,000 rows. They grow more slowly than the rows, which trades a little loss for time.
 _STEPS, _STEP_GROWTH = 640, 0.35
 _MIN_GENTLE_STEPS = 150
+_ANCHORED_WIDTH, _ANCHORED_SHARE = 32, 0.25
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,7 @@ def flexible_recipe(
 ) -> Recipe:
     """For precise data: sharp features and little regularisation."""
     n_rows, head = len(problem), problem.head
-    hurried = not problem.has_time_for(n_rows**0.5 / 10)  # about a default fit's seconds
-    width = _WIDTH if n_rows < _LONG_TABLE_ROWS or hurried else _LONG_TABLE_WIDTH
+    width = _WIDTH if n_rows < _LONG_TABLE_ROWS or problem.is_hurried else _LONG_TABLE_WIDTH
     width = min(max(width, 6 * head.size), _MAX_WIDTH)
     n_frequencies = min(_FREQUENCIES, _MAX_PERIODIC_INPUTS // max(problem.layout.n_numbers, 1))
     architecture = Architecture(
@@ -45,6 +45,18 @@ def flexible_recipe(
     if head.classifies:  # A label says less than a number, and so is overfitted sooner.
         return Recipe(architecture, steps, batch_size, lr=0.01, weight_decay=0.2)
     return Recipe(architecture, steps, batch_size, lr=0.02, weight_decay=0.01)
+
+
+def anchored_recipe(problem: Problem) -> Recipe:
+    """For the noise around another model's answer, which is smooth and soon learned."""
+    head = problem.head
+    architecture = Architecture(
+        2, _ANCHORED_WIDTH, head.n_outputs, 0, 1.0, gating=12, anchored=True
+    )
+    flexible = flexible_recipe(problem)
+    steps = max(int(_ANCHORED_SHARE * flexible.steps), _MIN_GENTLE_STEPS)
+    lr, decay = (0.003, 0.5) if head.classifies else (0.01, 0.3)
+    return Recipe(architecture, steps, flexible.batch_size, lr, decay)
 
 
 def gentle_recipe(problem: Problem, flexible: Recipe, best_at: float) -> Recipe:

@@ -17,6 +17,7 @@ from dubio.files.cells import Dialect
 from dubio.files.table import TableLike
 from dubio.likelihoods import Categorical
 from dubio.predictive import ClassPredictive, Predictive
+from dubio.predictive.target_map import TargetMap
 from dubio.storage import storable
 from dubio.tabular.problem import Head, Problem, Trained
 
@@ -34,6 +35,7 @@ class ClassTarget:
     temperature: float = 1.0
 
     discrete = True
+    target_map = TargetMap.build()  # Classes have no units.
 
     @classmethod
     def infer(cls, outcomes: pd.DataFrame) -> Self:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubio._base.arrays import Floats, Positions
+from dubio._base.privacy import blurred
 from dubio.predictive.target_map import TargetMap
 
 # "auto", None, or two ends, each of which may be None.
@@ -49,8 +50,8 @@ def infer(y: Floats, name: str, likelihood: str, bounds: Bounds) -> TargetMap:
         lower = max(lower, 0)
     if whole:
         lower, upper = float(np.ceil(lower)), float(np.floor(upper))
-    # Subtracting one of the outcomes is exact, so a large offset leaves no rounding behind.
-    fields = {"lower": lower, "upper": upper, "whole": whole, "centre": y[len(y) // 2]}
+    # Subtracting a value among the outcomes leaves none of a large offset's rounding behind.
+    fields = {"lower": lower, "upper": upper, "whole": whole, "centre": blurred(y)[len(y) // 2]}
     fields |= _warp(y, likelihood)
     warped = TargetMap.build(**fields).invert(torch.tensor(_winsorised(y)))[0]
     # A constant gets a scale just large enough to survive rounding.

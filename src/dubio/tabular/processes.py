@@ -178,7 +178,7 @@ def _trained(
     posteriors = [posterior.cpu() for posterior in posteriors]
     latents = [Latent(latent.mean.cpu(), latent.std.cpu()) for latent in latents]
     core = GaussianProcesses(problem.layout, [ModuleState.of(own) for own in posteriors], head)
-    return Trained(core, rows, _predictive(posteriors, latents, head))
+    return Trained(core, rows, _predictive(posteriors, latents, head), holds_rows=True)
 
 
 def _predictive(posteriors: list[Posterior], latents: list[Latent], head: Head) -> Predictive:

@@ -1,0 +1,170 @@
+"""What a fitted `Regressor` and `Classifier` both answer, a few rows at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dubio import decisions
+from dubio._base.arrays import Floats, Labels, Positions, TensorLike
+from dubio._base.chunks import chunk_slices
+from dubio.files import cells
+from dubio.files.table import Table, TableLike, as_column, as_table
+from dubio.predictive import Predictive
+from dubio.predictive.joining import joined
+from dubio.tabular.estimators.base import TableEstimator
+from dubio.tabular.estimators.fitted import Fitted, Targets
+from dubio.tabular.features.words import Sparse, as_sparse, words_of
+from dubio.tabular.members import given
+from dubio.tabular.problem import Rows
+
+# Rows predicted at once: enough to hide Python's overhead, few enough to keep memory small.
+CHUNK_ROWS, _DOUBT_ROWS = 8192, 1024
+# Reading has a cost for each column, so it takes more cells at a time than predicting does.
+_READ_CELLS, _CHUNK_CELLS = 1 << 23, 1 << 21
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Some rows' positions in their table, their cells, and what a model reads of them."""
+
+    positions: slice
+    cells: Tensor
+    rows: Rows
+
+
+class PredictingEstimator(TableEstimator[Fitted[Targets]]):
+    """`estimator_` is the user's own model, if one was given."""
+
+    estimator_: given.Estimator
+
+    def novelty(self, X: TableLike, *, raw: bool = False) -> Floats:
+        """The share of held-out training rows that look less strange than each row, from 0 to 1.
+
+        `raw=True` gives the distance behind it, which does not saturate.
+        """
+        fitted = self._fitted()
+        chunks = self._chunks(X, encoded_only=True)
+        distance = torch.cat([fitted.distance(chunk.cells, chunk.rows.x) for chunk in chunks])
+        return (distance if raw else fitted.novelty.rank(distance)).numpy()
+
+    def predict_frame(self, X: TableLike, level: float = 0.9) -> pd.DataFrame:
+        """Every answer about each row, in the columns that `dubio predict` writes."""
+        fitted = self._fitted()
+        frames = []
+        for chunk in self._chunks(X):
+            latent = fitted.latent(chunk.rows)
+            novelty = fitted.novelty.rank(fitted.distance(chunk.cells, chunk.rows.x))
+            frames.append(fitted.targets.answers(latent, fitted.conformal, level, novelty))
+        frame = pd.concat(frames, ignore_index=True)
+        if (own := self._own_answers(X)) is not None:
+            names = [f"{name}_pred" for name in fitted.targets.names]
+            frame[names] = own.reshape(len(frame), len(names))
+        return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame
+
+    def label_next(self, X: TableLike, n: int = 10) -> Positions:
+        """The positions of the `n` rows whose outcomes would teach most, with no two much alike."""
+        fitted = self._fitted()
+        parts, points = [], []
+        # Many rows' opinions of every class would not fit in memory.
+        for chunk in self._chunks(X, _DOUBT_ROWS):
+            parts.append(fitted.predict(chunk.rows).epistemic)
+            points.append(fitted.layout.coordinates(chunk.rows.x).nan_to_num().float())
+        epistemic = torch.cat(parts)
+        epistemic = epistemic[:, None] if epistemic.ndim == 1 else epistemic
+        relative = epistemic / epistemic.mean(0).clamp(min=1e-300)
+        return decisions.label_next(relative.sum(1), torch.cat(points), n)
+
+    @property
+    def members_(self) -> pd.DataFrame:
+        """Each member that was tried: its weight in the pool, and its own held-out score.
+
+        The score is the CRPS or the log loss. A member with no weight was dropped.
+        """
+        members = map(astuple, self._fitted().members)
+        return pd.DataFrame(members, columns=["member", "weight", "score"]).set_index("member")
+
+    @property
+    def held_out_(self) -> dict[str, tuple[float, float]]:
+        """Out-of-fold scores, each beside that of a model that ignores the inputs."""
+        return dict(self._fitted().held_out)
+
+    @property
+    def notes_(self) -> list[str]:
+        """What to know about this fit, such as an outlying target or chains that did not mix."""
+        return list(self._fitted().notes)
+
+    @property
+    def n_features_in_(self) -> int:
+        wide = self._fitted().sparse_columns
+        return super().n_features_in_ if wide is None else wide.n_columns
+
+    def read_cells(self, X: TableLike) -> Tensor:
+        """Each column as numbers or codes, before scaling."""
+        return super().read_cells(self._table(X)[0])
+
+    def _table(self, X: TableLike) -> tuple[Table, Sparse | None]:
+        """For a model that was fitted on a wide sparse matrix, a summary of X and its words."""
+        wide = self._fitted().sparse_columns
+        if wide is None:
+            return as_table(X), None
+        words = wide.words(as_sparse(X.frame.astype(float) if isinstance(X, Table) else X))
+        return as_table(wide.summary(words)), words
+
+    def _chunks(
+        self, X: TableLike, max_rows: int = CHUNK_ROWS, *, encoded_only: bool = False
+    ) -> Iterator[Chunk]:
+        fitted = self._fitted()
+        table, words = self._table(X)
+        matched = self._matched(table)
+        answers = None if encoded_only else self._given_answers(X, table)
+        n_rows, n_columns = matched.frame.shape
+        at_once = max(_READ_CELLS // n_columns, 1)
+        for first in range(0, max(n_rows, 1), at_once):
+            frame = matched.frame if n_rows <= at_once else matched.frame.iloc[first:][:at_once]
+            read = fitted.encoder.read(matched.holding(frame))
+            for own in chunk_slices(read, min(max_rows, _CHUNK_CELLS // n_columns)):
+                positions = slice(first + own.start, first + min(own.stop, len(read)))
+                own_words = None if words is None else words[positions]
+                if fitted.vocabularies and not encoded_only:
+                    own_words = words_of(frame.iloc[own], fitted.vocabularies)
+                own_answers = None if answers is None else answers[positions]
+                rows = Rows(fitted.encoder.encode(read[own]), own_words, own_answers)
+                yield Chunk(positions, read[own], rows)
+
+    def _given_answers(self, X: TableLike, table: Table) -> Tensor | None:
+        fitted = self._fitted()
+        if fitted.given is None:
+            return None
+        if table.frame.empty:  # Most models refuse a table with no rows.
+            return torch.empty(0, fitted.targets.head.size, dtype=torch.float64)
+        return fitted.given.answers(self.estimator_, fitted.given.inputs(X, table))
+
+    def _own_answers(self, X: TableLike) -> Floats | Labels | None:
+        """What the user's model predicts, if there is one."""
+        model = self._fitted().given
+        if model is None or (table := self._table(X)[0]).frame.empty:
+            return None
+        return model.own_answers(self.estimator_, model.inputs(X, table))
+
+    def _latent(self, X: TableLike) -> Predictive:
+        return joined(list(self._latents(X)))
+
+    def _latents(self, X: TableLike) -> Iterator[Predictive]:
+        return (self._fitted().latent(chunk.rows) for chunk in self._chunks(X))
+
+    def _regions(self, X: TableLike, by: TensorLike | None, find: Callable[..., Tensor]) -> Tensor:
+        """Intervals or sets, from `find(predictive, by=groups)`."""
+        groups = None if by is None else self._group_keys(X, by)
+        regions = [
+            find(self._fitted().predict(c.rows), by=None if groups is None else groups[c.positions])
+            for c in self._chunks(X)
+        ]
+        return torch.cat(regions)
+
+    def _group_keys(self, X: TableLike, by: TensorLike) -> Labels:
+        codes, keys = cells.keys(as_column(by, "by", self._table(X)[0].frame), exact_case=True)
+        return np.array(keys, dtype=object)[codes]

@@ -1,0 +1,201 @@
+"""The user's own scikit-learn style model, as the pool's one member."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from dubio._base.arrays import Floats, Labels, Positions
+from dubio._base.checks import as_tensor, listed
+from dubio.files.table import Table, spelled_as
+from dubio.predictive import Predictive
+from dubio.predictive.target_map import TargetMap
+from dubio.storage import storable
+from dubio.tabular import pool
+from dubio.tabular.members.anchored import Anchored
+from dubio.tabular.members.base import Candidate
+from dubio.tabular.members.probe import Probe
+from dubio.tabular.members.seen_rows import check_unseen
+from dubio.tabular.problem import Problem, Rows, Trained
+
+# Anything with `fit` and `predict`, and whatever that takes as X. Neither has a common type.
+Estimator = Any
+Inputs = Any
+
+_MIN_PROBABILITY = 1e-4  # Forests and neighbours give exact zeros, which no finite data supports.
+
+
+@storable("member.given")
+@dataclass(frozen=True, eq=False)
+class GivenMember:
+    anchored: Anchored
+
+    def predict(self, rows: Rows) -> Predictive:
+        assert rows.answers is not None
+        return self.anchored.around(rows.answers, rows.x)
+
+
+@storable("given_model")
+@dataclass(frozen=True, eq=False)
+class GivenModel:
+    """How to ask the user's model, which is not stored, and how to know it again.
+
+    It reads the `columns`, or all if that is None. A classifier has `labels`, and knows them by
+    their positions if `by_position`.
+    """
+
+    kind: str
+    frozen: bool
+    columns: list[str] | None
+    target_map: TargetMap
+    labels: list[str | float] | None
+    by_position: bool = False
+    min_probability: float = _MIN_PROBABILITY
+    probe: Probe | None = None
+
+    def inputs(self, X: Inputs, table: Table) -> Inputs:
+        """`X` in the form that it came in, but with a frame's columns matched by name."""
+        if self.columns is None:
+            is_own = isinstance(X, np.ndarray | pd.Series | pd.DataFrame)
+            is_texts = isinstance(X, list | tuple) and all(isinstance(cell, str) for cell in X)
+            if sparse.issparse(X):
+                return X.tocsr()
+            return X if is_own or is_texts else table.frame.to_numpy()
+        frame = table.frame
+        if not table.named:
+            return frame.set_axis(self.columns, axis=1)
+        names = [spelled_as(name, frame.columns, "the table") for name in self.columns]
+        return frame[names].set_axis(self.columns, axis=1)
+
+    def own_answers(self, estimator: Estimator, X: Inputs) -> Floats | Labels:
+        answers = np.asarray(estimator.predict(X))
+        answers = answers[:, 0] if answers.shape[1:] == (1,) else answers
+        return np.array(self.labels)[answers.astype(int)] if self.by_position else answers
+
+    def answers(self, estimator: Estimator, X: Inputs) -> Tensor:
+        """`[N, targets]` on the latent scale, or centred log probabilities `[N, classes]`."""
+        if self.labels is None:
+            numbers = as_tensor(self.own_answers(estimator, X).astype(float))
+            if not numbers.isfinite().all():
+                raise ValueError(f"the {self.kind} predicted NaN or infinity")
+            return self.target_map.invert(numbers)[0].reshape(len(numbers), -1)
+        logs = as_tensor(self._probabilities(estimator, X)).clamp(min=self.min_probability).log()
+        return logs - logs.mean(1, keepdim=True)
+
+    def _probabilities(self, estimator: Estimator, X: Inputs) -> Floats:
+        from scipy.special import softmax
+
+        known = np.asarray(estimator.classes_)
+        if hasattr(estimator, "predict_proba"):
+            own = np.asarray(estimator.predict_proba(X))
+        elif hasattr(estimator, "decision_function"):
+            scores = np.asarray(estimator.decision_function(X))
+            own = softmax(np.c_[0 * scores, scores] if scores.ndim == 1 else scores, axis=1)
+        else:
+            own = softmax(np.asarray(estimator.predict(X))[:, None] == known, axis=1)
+        assert self.labels is not None
+        positions = known if self.by_position else pd.Index(self.labels).get_indexer(known)
+        probabilities = np.zeros((len(own), len(self.labels)))
+        probabilities[:, positions] = own
+        return probabilities
+
+    def check_same(self, estimator: Estimator) -> None:
+        if type(estimator).__name__ != self.kind:
+            raise ValueError(f"it was saved around a {self.kind}; got {type(estimator).__name__}")
+        if self.probe and not self.probe.matches(lambda X: self.answers(estimator, X)):
+            raise ValueError(f"this {self.kind} answers differently from the one it was saved with")
+
+    def with_probe(self, estimator: Estimator, X: Inputs) -> Self:
+        return replace(self, probe=Probe.fit(X, lambda rows: self.answers(estimator, rows)))
+
+
+def is_frozen(estimator: Estimator) -> bool:
+    from sklearn.frozen import FrozenEstimator
+
+    return isinstance(estimator, FrozenEstimator)
+
+
+def classifies(estimator: Estimator, *, default: bool) -> bool:
+    """`default` is for a model that does not say."""
+    from sklearn.utils import get_tags
+
+    kind = get_tags(estimator).estimator_type if hasattr(estimator, "__sklearn_tags__") else None
+    return default if kind is None else kind == "classifier"
+
+
+def unfrozen(estimator: Estimator) -> Estimator:
+    return estimator.estimator if is_frozen(estimator) else estimator
+
+
+def take(X: Inputs, rows: Positions) -> Inputs:
+    if isinstance(X, pd.DataFrame | pd.Series):
+        return X.iloc[rows]
+    return [X[row] for row in rows] if isinstance(X, list | tuple) else X[rows]
+
+
+def train(
+    problem: Problem, given: GivenModel, estimator: Estimator, X: Inputs, y: Floats | Labels
+) -> tuple[Trained, GivenModel, Estimator]:
+    """Also how to ask the model, and the model itself: as it was, or fitted on every row."""
+    folds = problem.folds
+    if given.frozen:
+        final = unfrozen(estimator)
+        _check_labels(final, given)
+        rows, answers = torch.arange(len(problem)), given.answers(final, X)
+        check_unseen(problem, answers, given.kind)
+    else:
+        given, final = _fitted_on_all(problem, given, estimator, X, y)
+        y = problem.y.numpy() if given.by_position else y
+        parts = []
+        for fold in range(folds.count):
+            model = _fitted(estimator, X, y, problem.weight, folds.trained(fold))
+            parts.append(given.answers(model, take(X, folds.scored(fold).numpy())))
+        rows, answers = folds.rows, torch.cat(parts)
+    anchored, held_out = Anchored.fit(problem, rows, answers)
+    trained = pool.trained(problem, rows, [Candidate(given.kind, GivenMember(anchored), held_out)])
+    return trained, given.with_probe(final, X), final
+
+
+def _check_labels(estimator: Estimator, given: GivenModel) -> None:
+    if given.labels is None:
+        return
+    if unknown := [
+        own for own in np.asarray(estimator.classes_).tolist() if own not in given.labels
+    ]:
+        raise ValueError(
+            f"the {given.kind} predicts {listed(unknown)}, which y lacks; give rows of every "
+            "class, labelled as they were in its training"
+        )
+
+
+def _fitted_on_all(
+    problem: Problem, given: GivenModel, estimator: Estimator, X: Inputs, y: Floats | Labels
+) -> tuple[GivenModel, Estimator]:
+    every = torch.arange(len(problem))
+    try:
+        return given, _fitted(estimator, X, y, problem.weight, every)
+    except ValueError as error:
+        # XGBoost takes classes only as 0, 1, 2, ...
+        if given.labels is None or "classes" not in str(error):
+            raise
+    model = _fitted(estimator, X, problem.y.numpy(), problem.weight, every)
+    return replace(given, by_position=True), model
+
+
+def _fitted(
+    estimator: Estimator, X: Inputs, y: Floats | Labels, weight: Tensor, rows: Tensor
+) -> Estimator:
+    from sklearn.base import clone
+    from sklearn.pipeline import Pipeline
+
+    model = clone(estimator)
+    options = {}
+    if (weight != weight[0]).any():
+        step = f"{model.steps[-1][0]}__" if isinstance(model, Pipeline) else ""
+        options[f"{step}sample_weight"] = weight[rows].double().numpy()
+    model.fit(take(X, rows.numpy()), y[rows.numpy()], **options)
+    return model
