@@ -19,6 +19,9 @@ import pandas as pd
 import pytest
 import torch
 from safetensors import safe_open
+from scipy import sparse
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LinearRegression
 from torch import distributions, nn
 
 import dubio
@@ -34,6 +37,8 @@ from dubio.nn import (
     variational,
 )
 from dubio.storage import tree
+from dubio.tabular import pool
+from dubio.tabular.members import boosting
 from dubio.tabular.methods import mcmc
 from dubio.tabular.networks import recipes
 
@@ -89,16 +94,38 @@ def labels(y):
 def fit_neighbours():
     X = scattered(600, 2)
     y = scattered(6, 6, start=99)[tuple((6 * X).astype(int).T)] + 0.02 * scattered(600, start=5555)
-    model = dubio.Regressor().fit(X, y)
-    assert model.fitted_.core.neighbourhood is not None
+    model = dubio.Regressor(keep_rows=True).fit(X, y)
+    assert model.members_.weight["networks with neighbours"] > 0
     return model
 
 
 def fit_wide():
     X = scattered(120, 40)
     model = dubio.Regressor().fit(X, 9 * X[:, 7] + scattered(120, start=9999))
-    assert model.fitted_.core.inputs is not None
+    assert model.fitted_.core.members[0].core.inputs is not None
     return model
+
+
+def fit_every_family(estimator, outcome=lambda y: y):
+    """No member is dropped, however little it adds."""
+    with mock.patch.multiple(pool, _MIN_GAIN=-1, _MIN_WEIGHT=0):
+        model = fit_mixed(estimator, outcome)
+    assert len(model.fitted_.core.members) >= 3
+    return model
+
+
+def own_model():
+    table, y = mixed_table(80, start=5555)
+    return LinearRegression().fit(table[["id", "garden"]], y)
+
+
+def sparse_rows(n, start=0):
+    return sparse.csr_array(scattered(n, 310, start=start).round(1) * (np.arange(310) % 31 == 0))
+
+
+def fit_sparse():
+    X = sparse_rows(80)
+    return dubio.Classifier().fit(X, X.sum(1) > 5)
 
 
 def fit_repeated_values():
@@ -119,6 +146,9 @@ MIXED_ESTIMATORS = {
     "gp-weighted-classifier": lambda: fit_mixed(
         dubio.Classifier("gp"), lambda y: y > 2, sample_weight=1 + np.arange(80) % 2
     ),
+    "pool-regressor": lambda: fit_every_family(dubio.Regressor()),
+    "pool-classifier": lambda: fit_every_family(dubio.Classifier(keep_rows=True), labels),
+    "own-model": lambda: fit_mixed(dubio.Regressor(estimator=FrozenEstimator(own_model()))),
     "counts": lambda: fit_mixed(dubio.Regressor(), lambda y: np.floor(y**3)),
     "lognormal": lambda: fit_mixed(dubio.Regressor(likelihood="lognormal"), np.exp),
     "student-t": lambda: fit_mixed(dubio.Regressor(likelihood="student_t", bounds=(0, 9))),
@@ -131,6 +161,7 @@ MIXED_ESTIMATORS = {
 ESTIMATORS = {name: (fit, new_mixed_rows) for name, fit in MIXED_ESTIMATORS.items()} | {
     "neighbours": (fit_neighbours, lambda: 1.2 * scattered(5, 2, start=7777)),
     "wide": (fit_wide, lambda: 1.2 * scattered(5, 40, start=7777)),
+    "sparse": (fit_sparse, lambda: sparse_rows(5, start=7777)),
     "repeated-values": (fit_repeated_values, lambda: 20 * scattered(5, 1, start=7777)),
 }
 
@@ -346,7 +377,7 @@ def load(path):
         return dubio.load(path, network=MODELS[name][1])
     if kind == "detectors" and DETECTORS[name][2]:
         return dubio.load(path, network=convolutional())
-    return dubio.load(path)
+    return dubio.load(path, estimator=own_model() if name == "own-model" else None)
 
 
 def answers(model, path):
@@ -433,6 +464,8 @@ def write_models():
     """Networks are made narrow, to keep the files small."""
     with (
         mock.patch.object(recipes, "_MAX_WIDTH", 7),
+        mock.patch.object(recipes, "_ANCHORED_WIDTH", 4),
+        mock.patch.multiple(boosting, _MAX_TREES=15, _DEPTH=3),
         mock.patch.object(mcmc, "_WIDTH", 2),
         warnings.catch_warnings(action="ignore"),
     ):

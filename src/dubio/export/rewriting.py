@@ -66,7 +66,7 @@ def _named_inputs(
             texts = sorted({*column.spellings, *column.levels, *column.rare, ""})
             found = column.codes(pd.Series(texts, dtype=object))
             codes = np.where(found < 0, np.nan, found).tolist()
-            unknown = float(len(column.levels)) if column.unknown_is_rare else np.nan
+            unknown = float(len(column.levels)) if column.unknown == "rare" else np.nan
             table = {"keys_strings": texts, "values_floats": codes, "default_float": unknown}
             values = f"//value/{name}"
             yield make_node(

@@ -70,10 +70,10 @@ class TargetMap:
         return bool(self.whole.any())
 
     def __call__(self, z: Tensor) -> Tensor:
-        y = self._smooth(z)
+        y = self.unrounded(z)
         return y.round().where(self.whole, y).clamp(self.lower, self.upper) + 0.0  # never -0.0
 
-    def _smooth(self, z: Tensor) -> Tensor:
+    def unrounded(self, z: Tensor) -> Tensor:
         v = torch.addcmul(self.shift, self.scale, z)
         if self.warps:
             inner = v.clamp(self.warp_start, self.warp_stop)
@@ -111,10 +111,10 @@ class TargetMap:
         if self.warps or self._clips:
             probits = _leading(_PROBITS, family.mean)
             weights = (probits.square() / -2).softmax(0)
-            y = self._smooth(family.at_probit(probits)).clamp(self.lower, self.upper)
+            y = self.unrounded(family.at_probit(probits)).clamp(self.lower, self.upper)
             mean, variance = _weighted_moments(y, weights)
         else:
-            mean = self._smooth(family.mean)
+            mean = self.unrounded(family.mean)
             variance = family.variance * (self.width * self.scale).square()
         if not self._rounds:
             return mean, variance

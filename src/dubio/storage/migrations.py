@@ -92,7 +92,7 @@ _RENAMED_1 = {
 }
 # What the code supplied: its constants, and the defaults of fields that a file could leave out.
 _IMPLIED_1: dict[str, dict[str, object]] = {
-    "Category": {"unknown_is_rare": False},
+    "Category": {"unknown": "new"},
     "Conformal": {"max_probit": 4.0},
     "DateStyle": {"first_year": 1969},
     "Dialect": {"sheet": None, "header": "auto"},

@@ -1,6 +1,6 @@
 """Cross-fitting: every row trains some members, and is scored by members that never saw it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -17,6 +17,7 @@ _FOLDS = 5
 _LARGE_ROWS, _LARGE_UNITS, _LARGE_PARTS, _LARGE_FOLDS = 5000, 100, 8, 4
 _MAX_FOLD_ROWS = 10_000
 _BLOCKS_PER_PART = 4
+_HURRIED_FOLDS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,11 @@ class Folds:
     def rows(self) -> Tensor:
         """The scored rows, fold by fold."""
         return torch.cat([self.scored(fold) for fold in range(self.count)])
+
+    def fewer(self) -> Self:
+        """For a hurried fit. Only a large table can spare scored rows."""
+        is_large = not self.ordered and self.count <= int(self.parts.max())
+        return replace(self, count=min(self.count, _HURRIED_FOLDS)) if is_large else self
 
     def of_rows(self, rows: Tensor) -> Self:
         """Folds that score all of these rows. Those of one part stay together if they can."""

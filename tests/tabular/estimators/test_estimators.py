@@ -13,7 +13,8 @@ from dubio import metrics
 @parametrize_with_checks(
     [dubio.Regressor(), dubio.Classifier()],
     expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": "repeated rows change the random batches"
+        f"check_sample_weight_equivalence_on_{form}_data": "repeated rows change the random batches"
+        for form in ("dense", "sparse")
     },
 )
 @pytest.mark.filterwarnings("default")

@@ -11,8 +11,8 @@ def test_fine_structure_is_learned_from_neighbours():
     rng = np.random.default_rng(0)
     X = rng.random((2000, 2))
     y = rng.normal(size=(12, 12))[tuple((12 * X).astype(int).T)] + rng.normal(0, 0.05, 2000)
-    model = dubio.Regressor().fit(X[:1500], y[:1500])
-    assert model.fitted_.core.neighbourhood is not None
+    model = dubio.Regressor(keep_rows=True).fit(X[:1500], y[:1500])
+    assert model.members_.weight["networks with neighbours"] > 0
     assert metrics.crps(y[1500:], model.predict_dist(X[1500:])) < 0.25
     assert 0.86 < metrics.coverage(y[1500:], model.predict_interval(X[1500:])) < 0.95
     assert model.predict(X[-1:]) == pytest.approx(model.predict(X)[-1])

@@ -5,7 +5,8 @@ A column gives `numbers` (`[N, k]`, NaN for a gap) or `codes` (`[N]`, a position
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -95,7 +96,7 @@ class Category:
     """`levels` have a code each; `rare` values share the next. A gap is the level "".
 
     `spellings` are the values as they were typed, for an exported graph, which cannot fold case.
-    If the rare values are not stored, `unknown_is_rare` says that any unknown value is one of them.
+    Where the rare values are not stored, `unknown` says what to take an unknown value for.
     """
 
     name: str
@@ -103,14 +104,14 @@ class Category:
     rare: list[str]
     exact_case: bool
     spellings: list[str]
-    unknown_is_rare: bool = False
+    unknown: Literal["new", "new or rare", "rare"] = "new"
 
     @property
     def size(self) -> int:
-        return len(self.levels) + bool(self.rare or self.unknown_is_rare)
+        return len(self.levels) + bool(self.rare or self.unknown != "new")
 
     def describe(self) -> str:
-        others = " and rare ones" if self.unknown_is_rare else ""
+        others = " and rare ones" if self.unknown != "new" else ""
         return f"category ({len(self.levels) + len(self.rare)} values{others})"
 
     def label(self, code: float) -> str:
@@ -120,7 +121,7 @@ class Category:
         """-1 for a value that training never saw."""
         codes, keys = cells.keys(values, exact_case=self.exact_case)
         found = pd.Index(self.levels + self.rare, dtype=object).get_indexer(keys)
-        if self.unknown_is_rare:
+        if self.unknown == "rare":
             found[:-1][found[:-1] < 0] = len(self.levels)  # The last key is a gap.
         return np.minimum(found, len(self.levels))[codes]
 
@@ -182,10 +183,12 @@ def _category(name: str, values: pd.Series, keep_rows: bool) -> Category | Ignor
         return Ignored(name, f"no value is in {MIN_ROWS} rows, and keep_rows is off")
     typed = np.bincount(rows[rows >= 0], minlength=len(texts))
     spellings = [text for text, count in zip(texts, typed, strict=True) if count >= MIN_ROWS]
-    # Where rare values are few, taking each new one for rare would hide that it is new.
+    category = Category(name, sorted(common.index), [], exact_case, spellings[:MAX_LEVELS])
     n_rare = len(values) - common.sum()
-    are_usual = bool(n_rare >= max(_RARE_ROWS, _RARE_SHARE * len(values)))
-    return Category(name, sorted(common.index), [], exact_case, spellings[:MAX_LEVELS], are_usual)
+    if n_rare >= max(_RARE_ROWS, _RARE_SHARE * len(values)):
+        return replace(category, unknown="rare")
+    # Where rare values are few, taking each unknown one for rare would hide that it may be new.
+    return replace(category, unknown="new or rare") if n_rare else category
 
 
 def _periods(seconds: Floats) -> list[float]:

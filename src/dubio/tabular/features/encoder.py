@@ -105,6 +105,8 @@ class Encoder:
                 ordered = ordered.gather(0, torch.rand(ordered.shape).argsort(0))
             ranks = (torch.randperm(_IMPUTATIONS) + 0.5) * len(known) / _IMPUTATIONS
             drawn.append(ordered[ranks.long()])
+            if isinstance(column, Category) and column.unknown == "new or rare":
+                drawn[-1][::2] = len(column.levels)  # Training reads its rare rows by the first.
         return self.encode(torch.cat(drawn, 1))
 
     def read(self, table: Table) -> Tensor:

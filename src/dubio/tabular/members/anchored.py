@@ -10,8 +10,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from dubio.calibration.rescaling import fit_temperature
 from dubio.likelihoods.base import raw_scale
-from dubio.predictive import Predictive
+from dubio.predictive import ClassPredictive, Predictive
 from dubio.storage import storable
 from dubio.tabular.networks.crossfit import cross_fit
 from dubio.tabular.networks.network import Anchoring, FrozenNetwork
@@ -49,7 +50,10 @@ def _anchoring(problem: Problem, answers: Tensor, input_scale: float) -> Anchori
     head = problem.head
     identity = torch.eye(head.size)
     if head.classifies:
-        return Anchoring(identity / input_scale, torch.zeros(head.size), torch.ones(head.size))
+        temperature = fit_temperature(ClassPredictive(answers[None]), problem.y, problem.weight)
+        return Anchoring(
+            identity / (input_scale * temperature), torch.zeros(head.size), torch.ones(head.size)
+        )
     errors = (problem.values() - answers).abs().mean(0).clamp(min=_MIN_ERROR)
     # A mixture's outputs are its components' logits, means and scales. Others lack the logits.
     n_components = max(head.n_outputs // head.size // 3, 1)

@@ -23,16 +23,14 @@ if TYPE_CHECKING:
     from catboost import CatBoost
 
 _DEPTH = 6
-# A label says less than a number, so it gets coarser splits, more random ones and more shrinkage.
-_FOR_NUMBERS = {"border_count": 200, "random_strength": 1.5, "l2_leaf_reg": 3}
-_FOR_CLASSES = {"border_count": 64, "random_strength": 2.5, "l2_leaf_reg": 10}
 # Smaller steps need more trees, and gain little. Larger ones are for when few trees can be had.
-_RATE, _MAX_RATE, _RATE_TIMES_TREES = 0.08, 0.35, 45
-_MAX_TREES, _MIN_TREES, _PATIENCE = 1000, 25, 30
+_RATE, _LONG_TABLE_RATE, _MAX_RATE, _RATE_TIMES_TREES = 0.08, 0.12, 0.4, 30
+_LONG_TABLE_ROWS = 20_000
+_MAX_TREES, _MIN_TREES, _PATIENCE = 1000, 15, 30
 _MAX_ROWS, _MAX_STOPPING_ROWS = 150_000, 5000
 _TRIED_INPUTS = 40  # At each split. Trying all of a wide table's is slow, and no better.
 # Rough seconds on two cores: for a tree's row, a tree's tried input, and a fold's fixed cost.
-_ROW_SECONDS, _INPUT_SECONDS, _FOLD_SECONDS = 1e-7, 2.5e-5, 0.02
+_ROW_SECONDS, _INPUT_SECONDS, _FOLD_SECONDS = 3e-8, 2.5e-5, 0.008
 
 
 @dataclass(frozen=True)
@@ -45,12 +43,15 @@ def plan(problem: Problem) -> Plan | None:
     """As many trees as take about the networks' time. None if that is too few to be of use."""
     n_outputs = _n_outputs(problem)
     n_rows, n_tried = min(len(problem), _MAX_ROWS), min(problem.x.shape[1], _TRIED_INPUTS)
-    each = n_outputs * (n_rows * _ROW_SECONDS * (1 + n_tried / 100) + n_tried * _INPUT_SECONDS)
+    each = n_outputs * (n_rows * _ROW_SECONDS * (1 + n_tried / 25) + n_tried * _INPUT_SECONDS)
     seconds = min(problem.usual_seconds + 1, problem.time_left() or math.inf)
     n_trees = min(int((seconds / problem.folds.count - _FOLD_SECONDS) / each), _MAX_TREES)
     if n_trees < _MIN_TREES:
         return None
-    return Plan(n_trees, min(max(_RATE_TIMES_TREES / n_trees, _RATE), _MAX_RATE))
+    rate = _RATE if len(problem) < _LONG_TABLE_ROWS else _LONG_TABLE_RATE
+    # More rows bear a larger sum of steps.
+    needed = _RATE_TIMES_TREES * (len(problem) / 3000) ** 0.25 / n_trees
+    return Plan(n_trees, min(max(needed, rate), _MAX_RATE))
 
 
 def boosted_folds(problem: Problem, planned: Plan) -> tuple[list[Forest], list[Forest]]:
@@ -80,6 +81,16 @@ def _n_outputs(problem: Problem) -> int:
     return 1 if head.classifies and head.size == 2 else head.size
 
 
+def _regularisation(problem: Problem, planned: Plan) -> dict[str, float]:
+    """A label says less than a number, so a few labels get coarser, more random, smaller steps."""
+    is_long = len(problem) >= _LONG_TABLE_ROWS
+    if planned.rate > _LONG_TABLE_RATE:  # A few trees have no steps to waste.
+        return {"border_count": 128, "random_strength": 0.3, "leaf_estimation_iterations": 1}
+    if problem.head.classifies and not is_long:
+        return {"border_count": 64, "random_strength": 2.5, "l2_leaf_reg": 10}
+    return {"border_count": 200, "random_strength": 1}
+
+
 def _fitted(problem: Problem, planned: Plan, fold: int) -> "CatBoost":
     from catboost import CatBoost, Pool
 
@@ -98,7 +109,7 @@ def _fitted(problem: Problem, planned: Plan, fold: int) -> "CatBoost":
         "iterations": planned.n_trees,
         "learning_rate": planned.rate,
         "depth": _DEPTH,
-        **(_FOR_CLASSES if head.classifies else _FOR_NUMBERS),
+        **_regularisation(problem, planned),
         "rsm": min(max(_TRIED_INPUTS / problem.x.shape[1], 0.05), 1),
         "boost_from_average": _n_outputs(problem) == 1 or not head.classifies,
         "use_best_model": False,

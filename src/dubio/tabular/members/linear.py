@@ -50,9 +50,8 @@ def train(problem: Problem) -> list[Candidate]:
         return []
     variance, first = _best_variance(problem)
     models = [first, *(_fitted(problem, fold, variance) for fold in range(1, folds.count))]
-    parts = [model(problem.rows(folds.scored(fold))) for fold, model in enumerate(models)]
     final = [_fitted(problem, -1, variance), first] if folds.ordered else models
-    return [points.candidate("linear", problem, list(final), torch.cat(parts))]
+    return [points.candidate("linear", problem, models, final)]
 
 
 def _best_variance(problem: Problem) -> tuple[float, Linear]:

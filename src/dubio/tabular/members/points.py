@@ -1,5 +1,6 @@
 """Members made of models that give one answer for a row: a number, or each class's logit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -45,8 +46,17 @@ class Points:
         return replace(predictive, epistemic_share=share.clamp(max=self.max_epistemic_share))
 
 
-def candidate(name: str, problem: Problem, models: list[PointModel], held_out: Tensor) -> Candidate:
-    """`held_out` has the answer for each of `Folds.rows`, by a model that never saw it."""
+def held_out_answers(problem: Problem, by_fold: Sequence[PointModel]) -> Tensor:
+    """For each of `Folds.rows`, from the model that never saw it."""
+    scored = problem.folds.scored
+    return torch.cat([model(problem.rows(scored(fold))) for fold, model in enumerate(by_fold)])
+
+
+def candidate(
+    name: str, problem: Problem, by_fold: Sequence[PointModel], final: Sequence[PointModel]
+) -> Candidate:
+    """The `final` models predict. They differ from those `by_fold` only in time order."""
+    held_out, models = held_out_answers(problem, by_fold), list(final)
     if problem.head.classifies:
         return Candidate(name, Points(models, None), as_classes(held_out[None]))
     noise, predictive = Anchored.fit(problem, problem.folds.rows, held_out)
