@@ -78,6 +78,7 @@ class Problem:
 
     `spans` (`[N, ..., 2]`) is what is really known of each target; None for classes. `words` holds
     any inputs that are too many for `x`, and `keep_rows` is the leave to store rows.
+    `error_to_beat` is the least `first_fold_error` of the members so far.
     """
 
     x: Tensor
@@ -92,6 +93,7 @@ class Problem:
     target_map: TargetMap = field(default_factory=TargetMap.build)
     words: Sparse | None = None
     keep_rows: bool = False
+    error_to_beat: float = math.inf
 
     def __len__(self) -> int:
         return len(self.x)
@@ -99,6 +101,11 @@ class Problem:
     def rows(self, positions: Tensor) -> Rows:
         words = None if self.words is None else self.words[positions.numpy()]
         return Rows(self.x[positions].double(), words)
+
+    def first_fold_error(self, answers: Tensor) -> float:
+        """The mean squared error of means, or class probabilities, for that fold's rows."""
+        values = self.values()[self.folds.scored(0)]
+        return float((answers[: len(values)].reshape(values.shape) - values).square().mean())
 
     def of_rows(self, rows: Tensor) -> Self:
         """These rows alone, every one of them held out in some fold."""

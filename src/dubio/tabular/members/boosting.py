@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from dubio.tabular.members.forest import Forest
+from dubio.tabular.members.points import is_hopeless
 from dubio.tabular.problem import Problem
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _DEPTH = 6
 # Smaller steps need more trees, and gain little. Larger ones are for when few trees can be had.
 _RATE, _LONG_TABLE_RATE, _MAX_RATE, _RATE_TIMES_TREES = 0.08, 0.12, 0.4, 30
-_LONG_TABLE_ROWS = 20_000
+_MANY_LABELS, _MANY_NUMBERS = 20_000, 5000
 _MAX_TREES, _MIN_TREES, _PATIENCE = 1000, 15, 30
 _MAX_ROWS, _MAX_STOPPING_ROWS = 150_000, 5000
 _TRIED_INPUTS = 40  # At each split. Trying all of a wide table's is slow, and no better.
@@ -48,25 +49,30 @@ def plan(problem: Problem) -> Plan | None:
     n_trees = min(int((seconds / problem.folds.count - _FOLD_SECONDS) / each), _MAX_TREES)
     if n_trees < _MIN_TREES:
         return None
-    rate = _RATE if len(problem) < _LONG_TABLE_ROWS else _LONG_TABLE_RATE
+    rate = _LONG_TABLE_RATE if _is_long(problem) else _RATE
     # More rows bear a larger sum of steps.
     needed = _RATE_TIMES_TREES * (len(problem) / 3000) ** 0.25 / n_trees
     return Plan(n_trees, min(max(needed, rate), _MAX_RATE))
 
 
 def boosted_folds(problem: Problem, planned: Plan) -> tuple[list[Forest], list[Forest]]:
-    """Each fold's forest, and those to predict with. In time order one of them has every row."""
+    """Each fold's forest, and those to predict with. In time order one of them has every row.
+
+    There are none if the first fold shows that they are hopeless.
+    """
     folds = problem.folds
     n_fits = folds.count + folds.ordered
-    models = [
-        _fitted(problem.with_time_share(1 / (n_fits - fold)), planned, fold)
-        for fold in range(folds.count)
-    ]
+    imputations = problem.layout.imputations
+    models = []
+    for fold in range(folds.count):
+        models.append(_fitted(problem.with_time_share(1 / (n_fits - fold)), planned, fold))
+        is_judged = fold == 0 and problem.error_to_beat < math.inf
+        if is_judged and is_hopeless(problem, _forest(models[0], _MAX_TREES, imputations[0])):
+            return [], []
     # One length for all folds flatters the held-out rows less than each fold's own best would.
     curves = [next(iter(own.get_evals_result()["validation"].values())) for own in models]
     longest = max(map(len, curves))
     length = 1 + int(sum(np.pad(own, (0, longest - len(own)), "edge") for own in curves).argmin())  # type: ignore[union-attr]
-    imputations = problem.layout.imputations
     forests = [
         _forest(own, length, imputations[i % len(imputations)]) for i, own in enumerate(models)
     ]
@@ -76,19 +82,25 @@ def boosted_folds(problem: Problem, planned: Plan) -> tuple[list[Forest], list[F
     return forests, [_forest(whole, length, imputations[-1]), forests[0]]
 
 
+def _is_long(problem: Problem) -> bool:
+    return len(problem) >= (_MANY_LABELS if problem.head.classifies else _MANY_NUMBERS)
+
+
 def _n_outputs(problem: Problem) -> int:
     head = problem.head
     return 1 if head.classifies and head.size == 2 else head.size
 
 
 def _regularisation(problem: Problem, planned: Plan) -> dict[str, float]:
-    """A label says less than a number, so a few labels get coarser, more random, smaller steps."""
-    is_long = len(problem) >= _LONG_TABLE_ROWS
+    """A label says less than a number, so two classes get coarser, more random, smaller steps."""
+    is_long = _is_long(problem)
     if planned.rate > _LONG_TABLE_RATE:  # A few trees have no steps to waste.
         return {"border_count": 128, "random_strength": 0.3, "leaf_estimation_iterations": 1}
-    if problem.head.classifies and not is_long:
+    if _n_outputs(problem) == 1 and problem.head.classifies and not is_long:
         return {"border_count": 64, "random_strength": 2.5, "l2_leaf_reg": 10}
-    return {"border_count": 200, "random_strength": 1}
+    # Among many classes, each row adds little curvature to a leaf, so shrinkage would stall it.
+    shrinkage = 1 if problem.head.classifies and not is_long else 3
+    return {"border_count": min(max(len(problem) // 8, 32), 200), "l2_leaf_reg": shrinkage}
 
 
 def _fitted(problem: Problem, planned: Plan, fold: int) -> "CatBoost":

@@ -49,6 +49,8 @@ def train(problem: Problem) -> list[Candidate]:
     if not is_useful or len(problem) < _MIN_ROWS or not points.varies_in_every_fold(problem):
         return []
     variance, first = _best_variance(problem)
+    if points.is_hopeless(problem, first):
+        return []
     models = [first, *(_fitted(problem, fold, variance) for fold in range(1, folds.count))]
     final = [_fitted(problem, -1, variance), first] if folds.ordered else models
     return [points.candidate("linear", problem, models, final)]

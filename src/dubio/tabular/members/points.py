@@ -13,6 +13,9 @@ from dubio.tabular.members.anchored import Anchored
 from dubio.tabular.members.base import Candidate
 from dubio.tabular.problem import Problem, Rows
 
+# Times the best squared error so far, plus an allowance for a small fold's luck.
+_HOPELESS, _LUCK = 1.6, 10.0
+
 
 class PointModel(Protocol):
     """It is `@storable`."""
@@ -61,6 +64,14 @@ def candidate(
         return Candidate(name, Points(models, None), as_classes(held_out[None]))
     noise, predictive = Anchored.fit(problem, problem.folds.rows, held_out)
     return Candidate(name, Points(models, noise), predictive)
+
+
+def is_hopeless(problem: Problem, first: PointModel) -> bool:
+    """Whether the first fold's model is so far behind that the others can be spared."""
+    answers = first(problem.rows(problem.folds.scored(0)))
+    answers = as_classes(answers[None]).probs if problem.head.classifies else answers
+    margin = _HOPELESS + _LUCK / len(answers) ** 0.5
+    return problem.first_fold_error(answers) > margin * problem.error_to_beat
 
 
 def varies_in_every_fold(problem: Problem) -> bool:

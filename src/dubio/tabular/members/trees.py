@@ -14,4 +14,5 @@ def train(problem: Problem) -> list[Candidate]:
     planned = boosting.plan(own)
     if planned is None or len(problem) < _MIN_ROWS or not points.varies_in_every_fold(problem):
         return []
-    return [points.candidate("boosted trees", problem, *boosting.boosted_folds(own, planned))]
+    by_fold, final = boosting.boosted_folds(own, planned)
+    return [points.candidate("boosted trees", problem, by_fold, final)] if final else []

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from torch import Tensor
+
+from dubio.predictive import Predictive, RegressionPredictive
 from dubio.tabular import pool
 from dubio.tabular.members import FAMILIES, Family
 from dubio.tabular.members.base import Candidate
@@ -25,8 +28,16 @@ def train(problem: Problem) -> Trained:
             break
         found = family.train(problem.with_time_share(_time_share(problem, family, is_hurried)))
         candidates += found
+        errors = [problem.first_fold_error(_answers(own.held_out)) for own in found]
+        problem = replace(problem, error_to_beat=min([problem.error_to_beat, *errors]))
         essential += found if family.essential else []
     return pool.trained(problem, problem.folds.rows, candidates, essential)
+
+
+def _answers(held_out: Predictive) -> Tensor:
+    if isinstance(held_out, RegressionPredictive):
+        return held_out.mixture.moments()[0].mean(0)
+    return held_out.members.mean(0)
 
 
 def _time_share(problem: Problem, family: Family, is_hurried: bool) -> float:
