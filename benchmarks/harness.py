@@ -26,6 +26,7 @@ def run(parts):
     parser.add_argument("--data", type=Path, help="the folder that holds uci/, tables/ and images/")
     parser.add_argument("--only", nargs="+", help="just these data sets or methods")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--validation", action="store_true", help="leave the test rows unseen")
     parser.add_argument("--tfp", help="a Python that has TensorFlow Probability")
     options = parser.parse_args()
     for name in options.parts or by_name:

@@ -112,7 +112,10 @@ class Conformal:
         scores = _class_scores(predictive)
         labels = range(scores.shape[-1]) if per_class else [None]
         limits = torch.stack([self._for_rows(by, level, label) for label in labels], -1)
-        return (scores <= limits.to(scores) + _MARGIN).movedim(-1, predictive.class_axis)
+        chosen = scores <= limits.to(scores) + _MARGIN
+        if predictive.is_guess is not None and needed_for_any(predictive.is_guess):
+            chosen = chosen | (predictive.is_guess[:, None] & _likeliest(predictive, level))
+        return chosen.movedim(-1, predictive.class_axis)
 
     def _for_rows(self, by: Groups, level: float, kind: str | int | None) -> Tensor:
         check_level(level)
@@ -166,6 +169,13 @@ def _class_scores(predictive: ClassPredictive[Values]) -> Tensor:
     """-log p (Sadinle et al. 2019), but zero for the likeliest class, which is in every set."""
     probs = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
     return (-probs.log()).scatter(-1, probs.argmax(-1, keepdim=True), 0.0)
+
+
+def _likeliest(predictive: ClassPredictive[Values], level: float) -> Tensor:
+    """The fewest classes whose probabilities reach the level."""
+    ordered, order = predictive.as_tensors().probs.sort(-1, descending=True)
+    before = ordered.cumsum(-1) - ordered
+    return torch.zeros_like(before).scatter(-1, order, before) < level
 
 
 def _tail_slope(predictive: RegressionPredictive[Values]) -> Tensor:

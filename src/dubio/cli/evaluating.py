@@ -71,7 +71,8 @@ def score_file(
 
 
 def assess(model: Classifier | Regressor, table: Table, y: Outcomes, level: float) -> Assessment:
-    return Assessment(model.predict_dist(table).as_tensors(), y, model.fitted_.conformal, level)
+    predictive = model.predict_dist(table).as_tensors()
+    return Assessment(predictive, y, model.fitted_.conformal, level, model.groups_of(table))
 
 
 def print_scores(scores: dict[str, float], as_json: bool) -> None:

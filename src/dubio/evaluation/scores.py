@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dubio import metrics
-from dubio._base.arrays import Floats
+from dubio._base.arrays import Floats, Labels
 from dubio._base.checks import as_tensor
 from dubio.calibration.conformal import Conformal
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
@@ -31,12 +31,13 @@ class Assessment:
     y: Outcomes
     conformal: Conformal
     level: float = 0.9
+    groups: Labels | None = None
 
     def regions_at(self, level: float) -> Tensor:
         """The intervals or sets."""
         if isinstance(self.predictive, ClassPredictive):
-            return self.conformal.label_set(self.predictive, level)
-        return self.conformal.interval(self.predictive, level)
+            return self.conformal.label_set(self.predictive, level, by=self.groups)
+        return self.conformal.interval(self.predictive, level, by=self.groups)
 
     @cached_property
     def regions(self) -> Tensor:

@@ -18,7 +18,6 @@ from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
 from dubio.tabular.features.columns import Date, Ignored, Number, Text
 from dubio.tabular.networks.network import FrozenNetwork
-from dubio.tabular.problem import Rows
 from dubio.tabular.processes import GaussianProcesses
 
 _OPSET = 21
@@ -42,6 +41,8 @@ def export_onnx(model: AnyEstimator, path: PathLike, *, level: float = 0.9) -> N
         raise ValueError("a model with estimator= or a wide sparse input cannot be exported")
     if any(isinstance(part, GaussianProcesses) for part in _parts(model.fitted_.core)):
         raise ValueError("its pool has a GP, which cannot be exported; refit without keep_rows")
+    if (by := model.fitted_.calibrated_by) is not None:
+        raise ValueError(f"a graph cannot calibrate by {by!r}; calibrate again without by=")
     model.warn_if_it_holds_rows()
     columns = model.fitted_.encoder.columns
     if texts := [column.name for column in columns if isinstance(column, Text)]:
@@ -103,7 +104,7 @@ class _Graph(nn.Module):
     def forward(self, table: Tensor) -> tuple[Tensor, ...]:
         conformal = self.fitted.conformal
         with GraphForms():
-            predictive = self.fitted.predict(Rows(self.fitted.encoder.encode(self._cells(table))))
+            predictive = self.fitted.predict(self._cells(table))
             if isinstance(predictive, ClassPredictive):
                 sets = conformal.label_set(predictive, self.level)
                 return predictive.probs, predictive.aleatoric, predictive.epistemic, sets

@@ -24,12 +24,17 @@ class ClassPredictive(Predictive[Values]):
 
     Outcomes are positions 0..K-1, or the labels in `classes` if it is given. `probs` has its
     classes on `class_axis`, which is 1 for images.
+
+    For a row unlike the training rows, `unexplained` nats of the opinions' entropy are epistemic,
+    and `is_guess` may say that no calibration applies to it.
     """
 
     logits: Tensor
     classes: Labels | None = None
     class_axis: int = -1
     opinion_weights: Tensor | None = None
+    unexplained: Tensor | None = None
+    is_guess: Tensor | None = None
 
     @property
     def _weights(self) -> Tensor | None:
@@ -41,7 +46,10 @@ class ClassPredictive(Predictive[Values]):
         size = CHUNK // max(len(self.logits) * self.logits.shape[2:].numel(), 1)
         parts = (self.logits[:, rows] for rows in chunk_slices(self.logits, size, axis=1))
         probs, entropies = zip(*(_probs_and_entropy(p, self._weights) for p in parts), strict=True)
-        return torch.cat(probs), torch.cat(entropies)
+        entropy = torch.cat(entropies)
+        if self.unexplained is not None:
+            entropy = (entropy - self.unexplained).clamp(min=0)
+        return torch.cat(probs), entropy
 
     @property
     def members(self) -> Values:
@@ -110,7 +118,10 @@ class ClassPredictive(Predictive[Values]):
         return self.logits.shape[1]
 
     def _take(self, rows: slice | Tensor) -> Self:
-        return replace(self, logits=self.logits[:, rows])
+        taken = replace(self, logits=self.logits[:, rows])
+        if self.unexplained is None or self.is_guess is None:
+            return taken
+        return replace(taken, unexplained=self.unexplained[rows], is_guess=self.is_guess[rows])
 
     def __repr__(self) -> str:
         typical = self._typical("aleatoric", "epistemic")

@@ -21,7 +21,7 @@ def joined(parts: Sequence[Predictive]) -> Predictive:
     if len(parts) == 1:
         return first
     if isinstance(first, ClassPredictive):
-        return replace(first, logits=torch.cat([p.logits for p in _like(first, parts)], 1))
+        return _joined_classes(_like(first, parts))
     assert isinstance(first, RegressionPredictive)
     own = _like(first, parts)
     mixture = _concatenated([part.mixture for part in own], axis=2)
@@ -49,6 +49,18 @@ def pooled(parts: Sequence[Predictive], weights: Sequence[float]) -> Predictive:
     )
     share = (within * torch.stack(list(map(_share, own)))).sum(0) / within.sum(0)
     return RegressionPredictive(mixture, epistemic_share=share)
+
+
+def _joined_classes(parts: Sequence[ClassPredictive]) -> ClassPredictive:
+    def or_zeros(values: Tensor | None, part: ClassPredictive) -> Tensor:
+        return torch.zeros(len(part), dtype=torch.float64) if values is None else values
+
+    return replace(
+        parts[0],
+        logits=torch.cat([part.logits for part in parts], 1),
+        unexplained=torch.cat([or_zeros(part.unexplained, part) for part in parts]),
+        is_guess=torch.cat([or_zeros(part.is_guess, part).bool() for part in parts]),
+    )
 
 
 def _like(first: _Same, parts: Sequence[object]) -> list[_Same]:

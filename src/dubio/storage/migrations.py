@@ -142,6 +142,7 @@ def _from_1(record: Record) -> Record:
         case "Fitted":
             score = fields["held_out"].get("CRPS") or fields["held_out"]["log loss"]
             alone = {"name": "the whole model", "weight": 1.0, "score": score[0]}
+            fields |= {"ignorance": None, "sketch": None, "calibrated_by": None}
             fields["members"] = [Record("member_score", alone)]
         case "Novelty":  # Each stored row becomes a cluster with no spread.
             points = fields.pop("points")

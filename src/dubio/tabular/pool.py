@@ -14,7 +14,6 @@ from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.joining import pooled
 from dubio.storage import storable
 from dubio.tabular.members.base import Candidate, Member
-from dubio.tabular.networks.extrapolation import Extrapolation
 from dubio.tabular.problem import MemberScore, Problem, Rows, Trained
 
 # From rows of weights, `[choices, members]`, to their scores and the scores' gradients.
@@ -36,13 +35,9 @@ _STEPS = 150
 class Pool:
     members: list[Member]
     weights: list[float]
-    extrapolation: Extrapolation | None
 
     def predict(self, rows: Rows) -> Predictive:
-        predictive = pooled([member.predict(rows) for member in self.members], self.weights)
-        if self.extrapolation is None:
-            return predictive
-        return self.extrapolation.widen(predictive, rows.x)
+        return pooled([member.predict(rows) for member in self.members], self.weights)
 
 
 def trained(
@@ -56,10 +51,9 @@ def trained(
     weights = _weights(score, len(candidates), len(rows), staying).tolist()
     kept = [own for own, weight in zip(candidates, weights, strict=True) if weight]
     shares = [weight for weight in weights if weight]
-    extrapolation = next((own.extrapolation for own in ranked if own.extrapolation), None)
     noise_shares = (own.noise_share for own in ranked if own in kept)
     return Trained(
-        Pool([own.member for own in kept], shares, extrapolation),
+        Pool([own.member for own in kept], shares),
         rows,
         pooled([own.held_out for own in kept], shares),
         noise_share=next((share for share in noise_shares if share is not None), None),

@@ -3,26 +3,31 @@
 from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from typing import Self
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, check_random_state
+from torch import Tensor
 
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor, check_choice, check_device, listed
 from dubio._base.distributed import single_process
 from dubio._base.randomness import private_randomness
 from dubio.calibration.conformal import Conformal
+from dubio.calibration.overlap import RowSketch, row_hashes
 from dubio.evaluation.scores import held_out_scores
 from dubio.files.dates import timestamps
 from dubio.files.numbers import mixed_units
 from dubio.files.table import Table, TableLike, as_column, as_table
+from dubio.predictive import Predictive, RegressionPredictive
 from dubio.tabular.estimators.fitted import Fitted, Targets
 from dubio.tabular.estimators.predicting import PredictingEstimator
 from dubio.tabular.features.columns import Text
@@ -37,9 +42,10 @@ from dubio.tabular.features.words import (
     words_of,
 )
 from dubio.tabular.folds import MIN_ROWS, Folds, related_rows
+from dubio.tabular.ignorance.measuring import Variations, measure
 from dubio.tabular.members import given
 from dubio.tabular.methods import METHODS
-from dubio.tabular.problem import MemberScore, Problem, Trained
+from dubio.tabular.problem import MemberScore, Problem, Rows, Trained
 from dubio.tabular.targets.classes import ClassTarget
 
 Seed = int | np.random.RandomState | None
@@ -94,9 +100,11 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         unused = {groups: "the group"} if isinstance(groups, str) else {}
         targets = self._infer_targets(outcomes, y)
         observed = targets.observed(outcomes)
-        with private_randomness(self._seed(), device), torch.no_grad():
+        seed = self._seed()
+        with private_randomness(seed, device), torch.no_grad():
             encoder = self._fit_encoder(table, unused, self.keep_rows)
-            x, layout, profiles = encoder.encode_training(table)
+            cells = encoder.read(table)
+            x, layout, profiles = encoder.encode_training(cells)
             vocabularies = self._vocabularies(encoder, table)
             words = words_of(table.frame, vocabularies) if words is None else words[kept]
             latent, spans, outliers = targets.latent(outcomes)
@@ -113,7 +121,7 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
             problem = replace(
                 problem, target_map=targets.target_map, words=words, keep_rows=self.keep_rows
             )
-            model = None
+            model = own = inputs = None
             if self.estimator is None:
                 trained = METHODS[self.method].train(problem)
             else:
@@ -130,7 +138,7 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         alone = MemberScore(
             self.method, 1.0, scores.get("CRPS", scores.get("log loss", [np.nan]))[0]
         )
-        self.fitted_ = Fitted(
+        fitted = Fitted(
             encoder=encoder,
             layout=layout,
             core=trained.core,
@@ -147,6 +155,12 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
             given=model,
             holds_rows=trained.holds_rows,
         )
+        ask = partial(_asked, fitted, words, own, inputs)
+        with private_randomness(seed), torch.no_grad():
+            distances = novelty.held_out_distances
+            ignorance = measure(problem, encoder, cells, ask, distances, reads_cells=model is None)
+        sketch = RowSketch.fit(_hashes(cells, targets.as_numbers(outcomes)))
+        self.fitted_ = replace(fitted, ignorance=ignorance, sketch=sketch)
         if model is not None:
             self.estimator_ = own
         return self
@@ -161,18 +175,31 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
     ) -> Self:
         """Base intervals and sets on fresh rows, which gives the split-conformal guarantee.
 
-        `by` is each row's group, or a column's name. Pass it again at prediction, and the guarantee
-        holds within every group.
+        `by` is each row's group, or a column's name. The guarantee then holds within every group.
+        A name is remembered, but the groups themselves must be passed again at prediction.
+
+        Training rows are refused. An inferred bound that these rows contradict is removed.
         """
         fitted = self._fitted()
-        predictive = fitted.targets.finish(self._latent(X))
+        predictive = self._predictive(X)
         y = fitted.targets.read(y, fitted.encoder.dialect)
         kept, outcomes, weight = self._usable_rows(len(predictive), y, sample_weight, 1)
-        groups = None if by is None else self._group_keys(X, by)[kept]
+        groups = None if by is None else np.asarray(self.groups_of(X, by))[kept]
         observed = fitted.targets.observed(outcomes)
+        if fitted.sketch is not None:
+            numbers = fitted.targets.as_numbers(outcomes)
+            fitted.sketch.check_fresh(_hashes(self.read_cells(X)[as_tensor(kept)], numbers))
+        targets = self._allowing(fitted.targets, outcomes)
+        if isinstance(predictive, RegressionPredictive):
+            predictive = replace(predictive, target_map=targets.target_map)
         conformal = Conformal.fit(predictive[kept], observed, weight, groups).unlinked()
-        self.fitted_ = replace(fitted, conformal=conformal)
+        column = by if isinstance(by, str) else None
+        self.fitted_ = replace(fitted, targets=targets, conformal=conformal, calibrated_by=column)
         return self
+
+    def _allowing(self, targets: Targets, outcomes: pd.DataFrame) -> Targets:
+        """The targets, without any guess about them that these outcomes contradict."""
+        return targets
 
     def adopt(self, estimator: given.Estimator) -> None:
         """Give a loaded model back the user's own, which its file does not hold."""
@@ -261,6 +288,29 @@ def _table_of(X: TableLike) -> tuple[Table, SparseColumns | None, Sparse | None]
     wide = SparseColumns.fit(matrix)
     words = wide.words(matrix)
     return as_table(wide.summary(words)), wide, words
+
+
+def _hashes(cells: Tensor, outcomes: Tensor) -> NDArray[np.uint64]:
+    return row_hashes(torch.cat([cells.float(), outcomes.reshape(len(cells), -1).float()], 1))
+
+
+def _asked(
+    fitted: Fitted[Targets],
+    words: Sparse | None,
+    estimator: given.Estimator,
+    X: given.Inputs,
+    asked: Variations,
+) -> Predictive:
+    """About variations of the training rows, whose `words` and inputs to the user's model stay."""
+    rows = asked.rows.numpy()
+    answers = None
+    if fitted.given is not None:
+        names = [column.name for column in fitted.encoder.columns]
+        answers = fitted.given.answers(
+            estimator, given.varied(X, names, asked.rows, asked.columns, asked.donors)
+        )
+    own_words = None if words is None else words[rows]
+    return fitted.believed(Rows(fitted.encoder.encode(asked.cells), own_words, answers))
 
 
 def _reads_words(trained: Trained) -> bool:

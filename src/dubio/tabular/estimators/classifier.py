@@ -86,12 +86,11 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
 
     def predict_proba(self, X: TableLike) -> Floats:
         """`[N, K]`, with columns in the order of `classes_`."""
-        finish = self._fitted().targets.finish
-        return torch.cat([finish(latent).probs for latent in self._latents(X)]).numpy()
+        return torch.cat([part.probs for part in self._predictives(X)]).numpy()
 
     def predict_dist(self, X: TableLike) -> ClassPredictive[Floats]:
         """The distribution of each row's class, which answers in arrays."""
-        return self._fitted().targets.finish(self._latent(X)).as_arrays()
+        return self._predictive(X).as_arrays()
 
     def predict_set(
         self,

@@ -1,7 +1,9 @@
 """What a fitted `Regressor` and `Classifier` both answer, a few rows at a time."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,14 +14,13 @@ from dubio import decisions
 from dubio._base.arrays import Floats, Labels, Positions, TensorLike
 from dubio._base.chunks import chunk_slices
 from dubio.files import cells
-from dubio.files.table import Table, TableLike, as_column, as_table
+from dubio.files.table import Table, TableLike, as_column, as_table, spelled_as
 from dubio.predictive import Predictive
 from dubio.predictive.joining import joined
 from dubio.tabular.estimators.base import TableEstimator
 from dubio.tabular.estimators.fitted import Fitted, Targets
 from dubio.tabular.features.words import Sparse, as_sparse, words_of
 from dubio.tabular.members import given
-from dubio.tabular.problem import Rows
 
 # Rows predicted at once: enough to hide Python's overhead, few enough to keep memory small.
 CHUNK_ROWS, _DOUBT_ROWS = 8192, 1024
@@ -29,11 +30,12 @@ _READ_CELLS, _CHUNK_CELLS = 1 << 23, 1 << 21
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Some rows' positions in their table, their cells, and what a model reads of them."""
+    """Some rows' positions in their table, and what a model reads of them."""
 
     positions: slice
     cells: Tensor
-    rows: Rows
+    words: Sparse | None
+    answers: Tensor | None
 
 
 class PredictingEstimator(TableEstimator[Fitted[Targets]]):
@@ -47,18 +49,21 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         `raw=True` gives the distance behind it, which does not saturate.
         """
         fitted = self._fitted()
-        chunks = self._chunks(X, encoded_only=True)
-        distance = torch.cat([fitted.distance(chunk.cells, chunk.rows.x) for chunk in chunks])
+        chunks = self._chunks(X, cells_only=True)
+        distance = torch.cat([fitted.distance(chunk.cells) for chunk in chunks])
         return (distance if raw else fitted.novelty.rank(distance)).numpy()
 
     def predict_frame(self, X: TableLike, level: float = 0.9) -> pd.DataFrame:
         """Every answer about each row, in the columns that `dubio predict` writes."""
         fitted = self._fitted()
+        groups = self.groups_of(X)
         frames = []
         for chunk in self._chunks(X):
-            latent = fitted.latent(chunk.rows)
-            novelty = fitted.novelty.rank(fitted.distance(chunk.cells, chunk.rows.x))
-            frames.append(fitted.targets.answers(latent, fitted.conformal, level, novelty))
+            by = None if groups is None else groups[chunk.positions]
+            novelty = fitted.novelty.rank(fitted.distance(chunk.cells))
+            frames.append(
+                fitted.targets.answers(self._predicted(chunk), fitted.conformal, level, by, novelty)
+            )
         frame = pd.concat(frames, ignore_index=True)
         if (own := self._own_answers(X)) is not None:
             names = [f"{name}_pred" for name in fitted.targets.names]
@@ -71,8 +76,10 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         parts, points = [], []
         # Many rows' opinions of every class would not fit in memory.
         for chunk in self._chunks(X, _DOUBT_ROWS):
-            parts.append(fitted.predict(chunk.rows).epistemic)
-            points.append(fitted.layout.coordinates(chunk.rows.x).nan_to_num().float())
+            parts.append(self._predicted(chunk).epistemic)
+            points.append(
+                fitted.layout.coordinates(fitted.encoder.encode(chunk.cells)).nan_to_num().float()
+            )
         epistemic = torch.cat(parts)
         epistemic = epistemic[:, None] if epistemic.ndim == 1 else epistemic
         relative = epistemic / epistemic.mean(0).clamp(min=1e-300)
@@ -115,12 +122,15 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         return as_table(wide.summary(words)), words
 
     def _chunks(
-        self, X: TableLike, max_rows: int = CHUNK_ROWS, *, encoded_only: bool = False
+        self, X: TableLike, max_rows: int = CHUNK_ROWS, *, cells_only: bool = False
     ) -> Iterator[Chunk]:
         fitted = self._fitted()
         table, words = self._table(X)
+        if fitted.encoder.named and not (table.named or isinstance(X, Table)):
+            message = "X has no column names, so its columns are taken to be in training's order"
+            warnings.warn(message, stacklevel=4)
         matched = self._matched(table)
-        answers = None if encoded_only else self._given_answers(X, table)
+        answers = None if cells_only else self._given_answers(X, table)
         n_rows, n_columns = matched.frame.shape
         at_once = max(_READ_CELLS // n_columns, 1)
         for first in range(0, max(n_rows, 1), at_once):
@@ -129,11 +139,10 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
             for own in chunk_slices(read, min(max_rows, _CHUNK_CELLS // n_columns)):
                 positions = slice(first + own.start, first + min(own.stop, len(read)))
                 own_words = None if words is None else words[positions]
-                if fitted.vocabularies and not encoded_only:
+                if fitted.vocabularies and not cells_only:
                     own_words = words_of(frame.iloc[own], fitted.vocabularies)
                 own_answers = None if answers is None else answers[positions]
-                rows = Rows(fitted.encoder.encode(read[own]), own_words, own_answers)
-                yield Chunk(positions, read[own], rows)
+                yield Chunk(positions, read[own], own_words, own_answers)
 
     def _given_answers(self, X: TableLike, table: Table) -> Tensor | None:
         fitted = self._fitted()
@@ -150,21 +159,34 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
             return None
         return model.own_answers(self.estimator_, model.inputs(X, table))
 
-    def _latent(self, X: TableLike) -> Predictive:
-        return joined(list(self._latents(X)))
+    def _predicted(self, chunk: Chunk) -> Predictive:
+        return self._fitted().predict(chunk.cells, chunk.words, chunk.answers)
 
-    def _latents(self, X: TableLike) -> Iterator[Predictive]:
-        return (self._fitted().latent(chunk.rows) for chunk in self._chunks(X))
+    def _predictives(self, X: TableLike) -> Iterator[Any]:
+        """Of the subclass's own kind."""
+        return map(self._predicted, self._chunks(X))
+
+    def _predictive(self, X: TableLike) -> Any:
+        return joined(list(self._predictives(X)))
 
     def _regions(self, X: TableLike, by: TensorLike | None, find: Callable[..., Tensor]) -> Tensor:
         """Intervals or sets, from `find(predictive, by=groups)`."""
-        groups = None if by is None else self._group_keys(X, by)
+        groups = self.groups_of(X, by)
         regions = [
-            find(self._fitted().predict(c.rows), by=None if groups is None else groups[c.positions])
+            find(self._predicted(c), by=None if groups is None else groups[c.positions])
             for c in self._chunks(X)
         ]
         return torch.cat(regions)
 
-    def _group_keys(self, X: TableLike, by: TensorLike) -> Labels:
-        codes, keys = cells.keys(as_column(by, "by", self._table(X)[0].frame), exact_case=True)
+    def groups_of(self, X: TableLike, by: TensorLike | None = None) -> Labels | None:
+        """Each row's group: from `by`, or else from the column that `calibrate` was given."""
+        by = self._fitted().calibrated_by if by is None else by
+        if by is None:
+            return None
+        frame = self._table(X)[0].frame
+        if isinstance(by, str):
+            by = spelled_as(
+                by, frame.columns, "the table", "intervals and sets are calibrated by it"
+            )
+        codes, keys = cells.keys(as_column(by, "by", frame), exact_case=True)
         return np.array(keys, dtype=object)[codes]

@@ -1,6 +1,7 @@
 """Numbers from a table, with intervals."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,7 @@ from dubio.tabular.estimators.base import ColumnChoice
 from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
 from dubio.tabular.members.given import Estimator
 from dubio.tabular.methods import METHODS
-from dubio.tabular.targets.kinds import NOISE_SHAPES, Bounds, describe, infer
+from dubio.tabular.targets.kinds import NOISE_SHAPES, Bounds, check_declared, describe, infer
 from dubio.tabular.targets.numbers import NumericTargets
 
 
@@ -75,12 +76,11 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         """The mean, `[N]` or `[N, D]`. With `estimator=`, that model's own answer."""
         if (own := self._own_answers(X)) is not None:
             return own.astype(float)
-        finish = self._fitted().targets.finish
-        return torch.cat([finish(latent).mean for latent in self._latents(X)]).numpy()
+        return torch.cat([part.mean for part in self._predictives(X)]).numpy()
 
     def predict_dist(self, X: TableLike) -> RegressionPredictive[Floats]:
         """The distribution of each row's outcome, which answers in arrays."""
-        return self._fitted().targets.finish(self._latent(X)).as_arrays()
+        return self._predictive(X).as_arrays()
 
     def predict_interval(
         self, X: TableLike, level: float = 0.9, *, side: Side = "both", by: TensorLike | None = None
@@ -88,7 +88,8 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         """Conformal intervals, `[N, 2]` or `[N, D, 2]`.
 
         With `side` "lower" or "upper", that bound alone holds at `level` and the other end is open.
-        With `by`, as given to `calibrate`, coverage holds within each group.
+        With `by`, as given to `calibrate`, coverage holds within each group. A column that was
+        named there is used without being named again.
         """
         find = partial(self._fitted().conformal.interval, level=level, side=side)
         return self._regions(X, by, find).numpy()
@@ -124,14 +125,30 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
             "for labels, use classification"
         )
 
-    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike) -> NumericTargets:
-        check_choice("likelihood", self.likelihood, NOISE_SHAPES)
-        names = list(outcomes.columns)
+    def _bounds_of(self, names: list[str]) -> list[Bounds]:
         bounds: Any = self.bounds  # A list is one target's two ends, or an entry for each target.
         if not (isinstance(bounds, list) and any(isinstance(b, Sequence) for b in bounds)):
             bounds = [bounds] * len(names)
         if len(bounds) != len(names):
             raise ValueError(f"bounds lists {len(bounds)} targets, but y has {len(names)}")
+        return bounds
+
+    def _allowing(self, targets: NumericTargets, outcomes: pd.DataFrame) -> NumericTargets:
+        y = targets.as_numbers(outcomes)
+        ends = torch.stack([y.amin(0), y.amax(0)]).reshape(2, -1).T.numpy()
+        for own, name, bounds in zip(
+            ends, targets.names, self._bounds_of(targets.names), strict=True
+        ):
+            check_declared(own, name, self.likelihood, bounds)
+        old = targets.target_map
+        lower = old.lower.where(y.amin(0) >= old.lower, -torch.inf)
+        upper = old.upper.where(y.amax(0) <= old.upper, torch.inf)
+        return replace(targets, target_map=replace(old, lower=lower, upper=upper))
+
+    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike) -> NumericTargets:
+        check_choice("likelihood", self.likelihood, NOISE_SHAPES)
+        names = list(outcomes.columns)
+        bounds = self._bounds_of(names)
         pairs = zip(names, bounds, strict=True)
         maps = [infer(outcomes[name].to_numpy(), name, self.likelihood, own) for name, own in pairs]
         shape = NOISE_SHAPES[self.likelihood]

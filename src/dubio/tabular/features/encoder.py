@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -27,6 +28,21 @@ from dubio.tabular.features.scaling import Scaling, Scalings
 _IMPUTATIONS = 16
 _CELLS_AT_ONCE = 1 << 17
 _NUMBER, _FLAG, _CATEGORY, _REPEATED, _UNUSED = range(5)
+
+
+@dataclass(frozen=True)
+class Lead:
+    """The first `cell` of a number, date or category, which decides its others.
+
+    `index` is the column's place in the table, and `position` that of its encoded number.
+    `needs_value` is off if training had enough gaps there to learn from.
+    """
+
+    column: Number | Date | Category
+    index: int
+    cell: int
+    position: int | None
+    needs_value: bool
 
 
 @storable("encoder")
@@ -77,9 +93,8 @@ class Encoder:
 
         return cls(kinds, [scalings(kind) for kind in kinds], table.named, dialect)
 
-    def encode_training(self, table: Table) -> tuple[Tensor, Layout, list[Profile | None]]:
+    def encode_training(self, cells: Tensor) -> tuple[Tensor, Layout, list[Profile | None]]:
         """The training rows in float32, their layout, and how each column is spread."""
-        cells = self.read(table)
         profiles = [
             None
             if isinstance(column, Ignored | Text)
@@ -139,6 +154,35 @@ class Encoder:
                 found[column.name] = column.numbers(values, decimal)
         used = [found[column.name].T for column in self.columns if column.name in found]
         return torch.from_numpy(np.concatenate(used)).T
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """The column that each cell belongs to."""
+        return torch.arange(len(self.columns)).repeat_interleave(torch.tensor(self._widths))
+
+    @cached_property
+    def leads(self) -> list[Lead]:
+        positions = {cell: place for place, cell in enumerate(self._inputs.order.tolist())}
+        starts = accumulate(self._widths, initial=0)
+        leads = []
+        for index, (column, own, cell) in enumerate(
+            zip(self.columns, self.scalings, starts, strict=False)
+        ):
+            if isinstance(column, Category):
+                leads.append(Lead(column, index, cell, None, needs_value=True))
+            elif isinstance(column, Number | Date):
+                leads.append(Lead(column, index, cell, positions[cell], not own[0].flags_gaps))
+        return leads
+
+    def with_leads(self, cells: Tensor, values: Tensor) -> Tensor:
+        """The cells, with these `values` for the `leads`."""
+        if len(self.leads) == cells.shape[1]:
+            return values
+        parts = self.by_column(cells)
+        for number, lead in enumerate(self.leads):
+            own = values[:, number : number + 1]
+            parts[lead.index] = lead.column.features(own) if isinstance(lead.column, Date) else own
+        return torch.cat([part for part in parts if part.shape[1]], 1)
 
     def by_column(self, cells: Tensor) -> list[Tensor]:
         return list(cells.split(self._widths, 1))

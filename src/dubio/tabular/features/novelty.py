@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from dubio._base.chunks import chunk_slices
 from dubio._base.neighbours import fewest_apart, nearest, nearest_apart
 from dubio.storage import storable
 
@@ -54,12 +55,11 @@ class Clusters:
         k = min(self.n_candidates, len(self.means))
         squares, found = nearest(queries, self.means, k)
         size = max(_CELLS_PER_PASS // max(k * self.axes[0].numel(), 1), 1)
-        allowed = [
-            ((rows[:, None] - self.means[own])[:, :, None] @ self.axes[own].to(rows))
-            .square()
-            .sum((2, 3))
-            for rows, own in zip(queries.split(size), found.split(size), strict=True)
-        ]
+        allowed = []
+        for rows in chunk_slices(queries, size):
+            offsets = queries[rows, None] - self.means[found[rows]]
+            along = offsets[:, :, None] @ self.axes[found[rows]].to(offsets)
+            allowed.append(along.square().sum((2, 3)))
         return (squares - torch.cat(allowed)).amin(1).clamp(min=0)
 
 
@@ -111,7 +111,7 @@ class Novelty:
                 squares.append(others.squared_distance(points[folds == fold].double()))
         return cls(centre, whitening, Clusters.fit(points), torch.cat(squares).sqrt().sort().values)
 
-    def distance(self, x: Tensor, n_unseen: Tensor) -> Tensor:
+    def distance(self, x: Tensor, n_unseen: Tensor | int = 0) -> Tensor:
         """Each value of a kind never seen puts a row past any held-out one, by `unseen_margin`."""
         squares = self.clusters.squared_distance((x.nan_to_num() - self.centre) @ self.whitening)
         past_all = self.held_out_distances[-1].square() + self.unseen_margin

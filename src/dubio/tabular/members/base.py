@@ -7,7 +7,6 @@ from torch import Tensor
 
 from dubio.predictive import Predictive
 from dubio.storage import storable
-from dubio.tabular.networks.extrapolation import Extrapolation
 from dubio.tabular.problem import Core, Rows
 
 
@@ -22,14 +21,13 @@ class Member(Protocol):
 class Candidate:
     """A trained member. `held_out` predicts the rows of `Folds.rows` as if they were new.
 
-    The pool takes `noise_share` and `extrapolation` from the best candidate that has them.
+    The pool takes `noise_share` from the best candidate that has one.
     """
 
     name: str
     member: Member
     held_out: Predictive
     noise_share: Tensor | None = None
-    extrapolation: Extrapolation | None = None
     holds_rows: bool = False
 
 

@@ -137,6 +137,23 @@ def take(X: Inputs, rows: Positions) -> Inputs:
     return [X[row] for row in rows] if isinstance(X, list | tuple) else X[rows]
 
 
+def varied(
+    X: Inputs, names: list[str], rows: Tensor, columns: Tensor | None, donors: Tensor | None
+) -> Inputs:
+    """These `rows`, each with one of the `columns` (a place among `names`) from its donor."""
+    if columns is None or donors is None or np.ndim(X[:1]) != 2 or sparse.issparse(X):
+        return take(X, rows.numpy())
+    sources = donors.where(columns == torch.arange(len(names))[:, None], rows).numpy()
+    if isinstance(X, np.ndarray):
+        return np.take_along_axis(X, sources.T, 0)
+    by_name = dict(zip(names, sources, strict=True))
+    taken = (
+        own.iloc[by_name.get(str(name), sources[place])]
+        for place, (name, own) in enumerate(X.items())
+    )
+    return pd.concat([own.reset_index(drop=True) for own in taken], axis=1)
+
+
 def train(
     problem: Problem, given: GivenModel, estimator: Estimator, X: Inputs, y: Floats | Labels
 ) -> tuple[Trained, GivenModel, Estimator]:

@@ -12,7 +12,6 @@ from torch import Tensor
 from dubio.tabular.members.base import Candidate, CoreMember
 from dubio.tabular.networks.crossfit import CrossFit, best_of, candidates, cross_fit
 from dubio.tabular.networks.ensemble import Ensemble
-from dubio.tabular.networks.extrapolation import Extrapolation
 from dubio.tabular.networks.neighbours import Neighbourhood, NeighbourSearch
 from dubio.tabular.networks.recipes import flexible_recipe
 from dubio.tabular.networks.screening import screened
@@ -25,17 +24,13 @@ _MIN_AGREEMENT, _MAX_NEIGHBOUR_LABELS = 0.2, 6000
 
 
 def train(problem: Problem) -> list[Candidate]:
-    n_numbers = problem.layout.n_numbers
     problem, inputs, fits = _fits_on_useful_inputs(problem)
     best = best_of(fits)
-    extrapolation = Extrapolation.fit(problem, best.final.network)
-    if extrapolation is not None and inputs is not None:
-        extrapolation = extrapolation.among(inputs, n_numbers)
 
     def candidate(name: str, fit: CrossFit, near: Neighbourhood | None = None) -> Candidate:
         core = Ensemble(problem.head, [fit.final.network], None, near, inputs)
         held_out = fit.as_if_whole(problem.head)
-        return Candidate(name, CoreMember(core), held_out, fit.noise_share, extrapolation)
+        return Candidate(name, CoreMember(core), held_out, fit.noise_share)
 
     found = list(map(candidate, ("flexible networks", "gentle networks"), fits))
     if problem.keep_rows and (neighbours := _neighbours_if_of_use(problem, best)):

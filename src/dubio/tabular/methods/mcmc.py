@@ -9,7 +9,6 @@ from torch.func import functional_call
 from dubio.inference.mcmc import Diagnostics, Flat, sample
 from dubio.tabular.networks.crossfit import FoldMembers, cross_fit
 from dubio.tabular.networks.ensemble import Ensemble
-from dubio.tabular.networks.extrapolation import Extrapolation
 from dubio.tabular.networks.network import FrozenNetwork
 from dubio.tabular.networks.recipes import flexible_recipe
 from dubio.tabular.problem import Problem, Trained
@@ -45,7 +44,7 @@ def train(problem: Problem) -> Trained:
     traces = means.unflatten(0, (-1, len(start.final.folds))).flatten(1)[:, None]
     warning = Diagnostics.of(traces).warning
     held_out = likelihood.predictive(torch.cat(outputs, 1))
-    core = Ensemble(problem.head, [final], Extrapolation.fit(problem, start.final.network))
+    core = Ensemble(problem.head, [final], None)
     return Trained(core, start.rows, held_out, [warning] if warning else [])
 
 

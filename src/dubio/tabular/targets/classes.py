@@ -12,7 +12,7 @@ from torch import Tensor
 from dubio._base.arrays import Labels
 from dubio._base.checks import as_tensor, listed
 from dubio.calibration import rescaling
-from dubio.calibration.conformal import Conformal
+from dubio.calibration.conformal import Conformal, Groups
 from dubio.files.cells import Dialect
 from dubio.files.table import TableLike
 from dubio.likelihoods import Categorical
@@ -73,9 +73,13 @@ class ClassTarget:
     def observed(self, outcomes: pd.DataFrame) -> Labels:
         return outcomes.iloc[:, 0].to_numpy()
 
+    def as_numbers(self, outcomes: pd.DataFrame) -> Tensor:
+        """Each row's class position."""
+        return as_tensor(pd.Index(self.classes).get_indexer(self.observed(outcomes)))
+
     def latent(self, outcomes: pd.DataFrame) -> tuple[Tensor, None, Tensor]:
         """Each row's class position. Classes have no spans, and no outliers."""
-        positions = as_tensor(pd.Index(self.classes).get_indexer(self.observed(outcomes)))
+        positions = self.as_numbers(outcomes)
         return positions, None, positions < 0
 
     def calibrated(self, problem: Problem, trained: Trained) -> Self:
@@ -95,11 +99,16 @@ class ClassTarget:
         )
 
     def answers(
-        self, latent: Predictive, conformal: Conformal, level: float, novelty: Tensor
+        self,
+        predictive: Predictive,
+        conformal: Conformal,
+        level: float,
+        by: Groups,
+        novelty: Tensor,
     ) -> pd.DataFrame:
-        predictive = self.finish(latent)
+        assert isinstance(predictive, ClassPredictive)
         probs = predictive.probs.numpy()
-        covering = conformal.label_set(predictive, level).numpy()
+        covering = conformal.label_set(predictive, level, by=by).numpy()
         sets, which = np.unique(covering, axis=0, return_inverse=True)
         written = np.array(["|".join(map(str, self.classes[own])) for own in sets], dtype=object)
         found = {"pred": self.classes[probs.argmax(1)]}

@@ -38,10 +38,7 @@ _SHAPE_WORDS = {"mixture": "a mixture of Normals", "normal": "Normal", "student_
 def infer(y: Floats, name: str, likelihood: str, bounds: Bounds) -> TargetMap:
     y = np.sort(y)
     integers = bool((y == y.round()).all())
-    if likelihood == "count" and not (integers and y[0] >= 0):
-        raise ValueError(f"likelihood='count' needs 0, 1, 2, ...; {name} has other values")
-    if likelihood == "lognormal" and y[0] <= 0:
-        raise ValueError(f"likelihood='lognormal' needs positive values; {name} has {y[0]:g}")
+    check_declared(y, name, likelihood, bounds)
     small = y[0] < y[-1] and _spread(y) < _MAX_WHOLE_SPREAD
     whole = likelihood == "count" or (likelihood == "auto" and integers and small)
     auto = isinstance(bounds, str) and bounds == "auto"
@@ -57,6 +54,16 @@ def infer(y: Floats, name: str, likelihood: str, bounds: Bounds) -> TargetMap:
     # A constant gets a scale just large enough to survive rounding.
     scale = float(warped.std(correction=0)) if y[0] < y[-1] else 1e-9 * (abs(y[0]) or 1)
     return TargetMap.build(**fields, shift=float(warped.mean()), scale=scale)
+
+
+def check_declared(y: Floats, name: str, likelihood: str, bounds: Bounds) -> None:
+    """Sorted outcomes must be as the user said they are."""
+    if likelihood == "count" and not ((y == y.round()).all() and y[0] >= 0):
+        raise ValueError(f"likelihood='count' needs 0, 1, 2, ...; {name} has other values")
+    if likelihood == "lognormal" and y[0] <= 0:
+        raise ValueError(f"likelihood='lognormal' needs positive values; {name} has {y[0]:g}")
+    if not (isinstance(bounds, str) and bounds == "auto"):
+        _given_bounds(bounds, y, name)
 
 
 def to_latent(target_map: TargetMap, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:

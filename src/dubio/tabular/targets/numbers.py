@@ -10,7 +10,7 @@ from torch import Tensor
 from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor
 from dubio.calibration import rescaling
-from dubio.calibration.conformal import Conformal
+from dubio.calibration.conformal import Conformal, Groups
 from dubio.files.cells import Dialect
 from dubio.files.numbers import read_numbers
 from dubio.files.table import TableLike, as_targets
@@ -68,9 +68,12 @@ class NumericTargets:
         values = outcomes.to_numpy(dtype=float)
         return values[:, 0] if values.shape[1] == 1 else values
 
+    def as_numbers(self, outcomes: pd.DataFrame) -> Tensor:
+        return as_tensor(self.observed(outcomes))
+
     def latent(self, outcomes: pd.DataFrame) -> tuple[Tensor, Tensor, Tensor]:
         """What to train on, the spans behind it, and which rows are outliers."""
-        return kinds.to_latent(self.target_map, as_tensor(self.observed(outcomes)))
+        return kinds.to_latent(self.target_map, self.as_numbers(outcomes))
 
     def calibrated(self, problem: Problem, trained: Trained) -> Self:
         held_out, rows = trained.held_out, trained.rows
@@ -92,10 +95,15 @@ class NumericTargets:
         return replace(scaled, target_map=self.target_map)
 
     def answers(
-        self, latent: Predictive, conformal: Conformal, level: float, novelty: Tensor
+        self,
+        predictive: Predictive,
+        conformal: Conformal,
+        level: float,
+        by: Groups,
+        novelty: Tensor,
     ) -> pd.DataFrame:
-        predictive = self.finish(latent)
-        lower, upper = conformal.interval(predictive, level).unbind(-1)
+        assert isinstance(predictive, RegressionPredictive)
+        lower, upper = conformal.interval(predictive, level, by=by).unbind(-1)
         found = {"pred": predictive.mean, "lower": lower, "upper": upper}
         found["aleatoric_std"] = predictive.aleatoric_std
         found["epistemic_std"] = predictive.epistemic_std

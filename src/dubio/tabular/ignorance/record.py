@@ -1,0 +1,93 @@
+"""The share of its signal that a model lacks for a row, and what that does to the answer.
+
+The signal is the variance of the model's answers over the training rows. A row loses some of it for
+each cell that the model cannot use, for lying beyond a column's range, and for being far from
+every training row. Rows like the training rows lose none.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dubio._base.chunks import needed_for_any
+from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.predictive.base import without_lone_axis
+from dubio.storage import storable
+from dubio.tabular.ignorance.filling import Filling
+
+
+@storable("lost_cells")
+@dataclass(frozen=True, eq=False)
+class LostCells:
+    """For the columns whose first cells are at `cells`.
+
+    A cell is lost if it is NaN and `needs_value`, or lies outside the `limits`, so far out that it
+    is more likely a slip than a measurement. Each costs its `own_loss`. The ranks' `slopes` give
+    what several cost together, where each would have stood in for another.
+    """
+
+    cells: Tensor
+    needs_value: Tensor
+    limits: Tensor
+    filling: Filling
+    own_loss: Tensor
+    slopes: Tensor
+
+    def find(self, values: Tensor) -> Tensor:
+        is_wild = (values < self.limits[0]) | (values > self.limits[1])
+        return is_wild | (values.isnan() & self.needs_value)
+
+    def loss(self, lost: Tensor) -> Tensor:
+        unknown = lost.double()
+        return unknown @ self.own_loss + self.filling.variance_left(self.slopes, unknown)
+
+
+@storable("ignorance")
+@dataclass(frozen=True, eq=False)
+class Ignorance:
+    """`signal` is a variance for each target, or for classes the nats that the inputs tell.
+
+    `ends` (`[2, inputs]`) bound the encoded numbers, and `end_loss` is the loss one unit past each.
+    Distances up to `usual_distance` cost nothing. `shares` are the classes' own.
+    """
+
+    signal: Tensor
+    lost_cells: LostCells | None
+    ends: Tensor
+    end_loss: Tensor
+    usual_distance: float
+    shares: Tensor | None
+    # With this many nats lost, a conformal threshold from usual rows says too little about a set.
+    guess_from: float = 0.08
+
+    def within_range(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows drawn in to the ends, and the loss for having been beyond them."""
+        numbers, rest = x[:, : self.ends.shape[1]], x[:, self.ends.shape[1] :]
+        beyond = torch.cat([self.ends[0] - numbers, numbers - self.ends[1]], 1)
+        inside = numbers.clamp(self.ends[0], self.ends[1])
+        loss = beyond.where(beyond > 0, 0).square() @ self.end_loss
+        return (torch.cat([inside, rest], 1) if rest.shape[1] else inside), loss
+
+    def distance_loss(self, distance: Tensor) -> Tensor:
+        """It rises from the edge of the usual distances toward the whole signal."""
+        excess = (distance / self.usual_distance - 1).clamp(min=0).square()
+        return excess / (1 + excess)
+
+    def added_to(self, predictive: Predictive, loss: Tensor) -> Predictive:
+        if not needed_for_any(loss > 0):
+            return predictive
+        if isinstance(predictive, RegressionPredictive):
+            return predictive.with_epistemic_variance(
+                without_lone_axis(loss[:, None] * self.signal)
+            )
+        assert isinstance(predictive, ClassPredictive)
+        assert self.shares is not None
+        # A small loss mostly leaves the model's own doubt about the filled cells' effect.
+        lost = loss.clamp(max=1)
+        weight = (lost * (1 + 3 * lost) / 4)[:, None]
+        probs = predictive.logits.softmax(-1) * (1 - weight) + self.shares * weight
+        logits = probs.log().where(weight > 0, predictive.logits)
+        unexplained = lost * self.signal
+        is_guess = unexplained >= self.guess_from
+        return replace(predictive, logits=logits, unexplained=unexplained, is_guess=is_guess)
