@@ -38,7 +38,8 @@ def command(monkeypatch, capsys, tmp_path):
             main()
         out, err = capsys.readouterr()
         assert bool(stopped.value.code) == fails, err
-        assert err.count("\n") == fails, err
+        run.remarks = [line for line in err.splitlines() if "unlike the training rows" in line]
+        assert err.count("\n") == fails + len(run.remarks), err
         return err if fails else out
 
     return run

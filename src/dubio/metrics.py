@@ -4,14 +4,14 @@ Lower is better, but for `coverage` and `auroc`. `scorer` makes one a scikit-lea
 """
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubio._base.arrays import Floats, TensorLike
+from dubio._base.arrays import Floats, Positions, TensorLike
 from dubio._base.checks import (
     as_array,
     as_tensor,
@@ -46,6 +46,7 @@ _NODES, _NODE_WEIGHTS = (torch.tensor(a) for a in np.polynomial.legendre.leggaus
 _WHOLE_WINDOW = 64  # Whole numbers over which it is summed exactly, at a pass of the CDF for each.
 # How far rounding may take a probability outside 0 to 1, and a row's sum from 1.
 _RANGE_TOLERANCE, _SUM_TOLERANCE = 1e-6, 0.025
+_WEIGHTED_ROWS = 4000
 
 
 def nll(y: TensorLike, predictive: Predictive[Values]) -> float:
@@ -172,23 +173,62 @@ def scorer(name: str, **options: object) -> Callable[..., float]:
     Losses are negated, so that greater is better. `coverage` is reported as it is.
     """
     check_choice("name", name, sorted(set(__all__) - {"scorer", "auroc", "false_alarm_rate"}))
-    return partial(_score, name, options)
+    return _Scorer(name, options)
 
 
-def _score(name: str, options: dict[str, Any], estimator: Any, X: object, y: TensorLike) -> float:
-    if hasattr(estimator, "steps"):
-        X = estimator[:-1].transform(X) if len(estimator) > 1 else X
-        return _score(name, options, estimator[-1], X, y)
-    if hasattr(estimator, "best_estimator_"):
-        return _score(name, options, estimator.best_estimator_, X, y)
-    if name not in ("coverage", "width", "interval_score"):
-        return -float(globals()[name](y, estimator.predict_dist(X), **options))
-    classes = getattr(estimator, "classes_", None)
-    predict = estimator.predict_interval if classes is None else estimator.predict_set
-    regions = predict(X, **options)
-    if name == "coverage":
-        return coverage(y, regions, classes=classes)
-    return -width(regions) if name == "width" else -interval_score(y, regions, **options)
+@dataclass(frozen=True)
+class _Scorer:
+    name: str
+    options: dict[str, Any]
+
+    def __call__(
+        self, estimator: Any, X: Any, y: TensorLike, sample_weight: TensorLike | None = None
+    ) -> float:
+        if hasattr(estimator, "steps"):
+            X = estimator[:-1].transform(X) if len(estimator) > 1 else X
+            return self(estimator[-1], X, y, sample_weight)
+        if hasattr(estimator, "best_estimator_"):
+            return self(estimator.best_estimator_, X, y, sample_weight)
+        if not hasattr(estimator, "predict_dist"):
+            raise TypeError(
+                f"a {type(estimator).__name__} gives no distribution to score; score dubio's own "
+                "estimator, which needs no transformed target since it finds long tails itself"
+            )
+        rows = slice(None) if sample_weight is None else resampled(as_tensor(sample_weight))
+        outcomes = np.asarray(y)[rows]
+        if self.name not in ("coverage", "width", "interval_score"):
+            predictive = estimator.predict_dist(X)[rows]
+            return -float(globals()[self.name](outcomes, predictive, **self.options))
+        classes = getattr(estimator, "classes_", None)
+        predict = estimator.predict_interval if classes is None else estimator.predict_set
+        regions = predict(X, **self.options)[rows]
+        if self.name == "coverage":
+            return coverage(outcomes, regions, classes=classes)
+        if self.name == "width":
+            return -width(regions)
+        return -interval_score(outcomes, regions, self.options.get("level", 0.9))
+
+    def _accept_sample_weight(self) -> bool:
+        """scikit-learn's searches ask this before they pass weights on."""
+        return True
+
+    def get_metadata_routing(self) -> object:
+        from sklearn.utils.metadata_routing import MetadataRequest
+
+        request = MetadataRequest(owner=type(self).__name__)
+        request.score.add_request(param="sample_weight", alias=True)
+        return request
+
+
+def resampled(weights: Tensor) -> Positions:
+    """Rows repeated in proportion to their weights: exactly, if those are small whole numbers."""
+    edges = weights.double().cumsum(0)
+    count = max(_WEIGHTED_ROWS, 4 * len(weights))
+    if (weights == weights.long()).all() and edges[-1] <= count:
+        count = int(edges[-1])
+    return torch.searchsorted(
+        edges, (torch.arange(count).double() + 0.5) * edges[-1] / count
+    ).numpy()
 
 
 def _against(y: TensorLike, intervals: Tensor) -> tuple[Tensor, Tensor, Tensor]:

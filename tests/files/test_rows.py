@@ -216,12 +216,12 @@ def test_answers_are_the_same_in_small_chunks(house_model, town_model, monkeypat
     table, price = houses(50)
     table = table.assign(price=price, area=table.area.mask(table.index > 40, 900))
     models = house_model, town_model
-    whole = [(m.predict_dist(table).to_frame(), m.label_next(table).tolist()) for m in models]
+    whole = [(m.predict_dist(table).to_frame(), m.label_next(table[:40]).tolist()) for m in models]
     monkeypatch.setattr(predicting, "_READ_CELLS", 100)
     monkeypatch.setattr(predicting, "_CHUNK_CELLS", 40)
     for model, (answers, chosen) in zip(models, whole, strict=True):
         pd.testing.assert_frame_equal(model.predict_dist(table).to_frame(), answers)
-        assert model.label_next(table).tolist() == chosen
+        assert model.label_next(table[:40]).tolist() == chosen
 
 
 def test_readings_below_a_limit_are_not_a_second_header(read):

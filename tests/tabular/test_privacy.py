@@ -77,6 +77,16 @@ def test_an_exported_graph_holds_no_rare_value(tmp_path):
     assert b"rare1" not in onnx.load(tmp_path / "model").SerializeToString().lower()
 
 
+def test_a_column_that_few_rows_fill_gives_none_of_them_away(tmp_path):
+    table, y = patients()
+    table = table.assign(lab=np.nan, pay=0.0, dose=None)
+    table.loc[9, ["lab", "pay", "dose"]] = 31337.25, 4242.42, "17 methadone"
+    dubio.Regressor().fit(table, y).save(tmp_path / "model")
+    header, tensors = opened(tmp_path / "model")
+    assert not any(text in header for text in ("31337", "4242.4", "methadone"))
+    assert not any(np.isclose(t[..., None], [4242.42, 4242.42 / 5]).any() for t in tensors)
+
+
 def test_every_cluster_has_ten_rows():
     from dubio.tabular.features.novelty import Clusters
 

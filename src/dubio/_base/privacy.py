@@ -8,10 +8,15 @@ MIN_ROWS = 5  # A value that this many rows share is no one row's own.
 
 
 def blurred(ordered: Floats) -> Floats:
-    """Sorted values, each replaced by the mean of a block of five, unless five share it."""
-    n_blocks = max(len(ordered) // MIN_ROWS, 1)
-    blocks = np.arange(len(ordered)) * n_blocks // max(len(ordered), 1)
-    middle = ordered[len(ordered) // 2 :][:1]  # Subtracting it keeps a large offset's digits.
-    means = np.bincount(blocks, ordered - middle) / np.bincount(blocks) + middle
+    """Sorted values. Each that under five rows share becomes the mean of five or more such."""
     counts = np.unique(ordered, return_counts=True)[1]
-    return np.sort(np.where(counts.repeat(counts) >= MIN_ROWS, ordered, means[blocks]))
+    is_own = counts.repeat(counts) < MIN_ROWS
+    own, shared = ordered[is_own], ordered[~is_own]
+    if len(own) < MIN_ROWS and len(shared):  # Too few to hide among each other.
+        return np.sort(
+            np.r_[shared, shared[np.searchsorted(shared, own).clip(max=len(shared) - 1)]]
+        )
+    blocks = np.arange(len(own)) * max(len(own) // MIN_ROWS, 1) // max(len(own), 1)
+    middle = own[len(own) // 2 :][:1]  # Subtracting it keeps a large offset's digits.
+    means = np.bincount(blocks, own - middle) / np.bincount(blocks) + middle
+    return np.sort(np.r_[shared, means[blocks]])

@@ -9,6 +9,7 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 from typing import Literal, Self
 
 import torch
@@ -94,6 +95,10 @@ class Conformal:
             raise TypeError("this model predicts classes: use predict_set, not predict_interval")
         needed = self._for_rows(by, level, side).to(predictive.mixture.log_weights) + _MARGIN
         needed = needed.expand(predictive.shape)
+        if (guessed := predictive.guessed_share) is not None:
+            # Where usual rows are all but exact, they ask for no width at all.
+            nominal = NormalDist().inv_cdf((1 + level) / 2 if side == "both" else level)
+            needed = needed.maximum(nominal * guessed.sqrt()).where(guessed > 0, needed)
         endless = torch.full_like(needed, math.inf)
         down = endless if side == "upper" else needed
         up = endless if side == "lower" else needed

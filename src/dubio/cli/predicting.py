@@ -1,5 +1,6 @@
 """`dubio predict`."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -9,11 +10,14 @@ import pandas as pd
 
 from dubio._base.checks import check_level, listed
 from dubio.cli.cluster import scored_pieces
+from dubio.cli.watching import watched
 from dubio.files.cells import Dialect
 from dubio.files.reading import read_batches
 from dubio.files.table import Table
 from dubio.files.writing import write_batches
 from dubio.tabular.estimators import AnyEstimator
+from dubio.tabular.estimators.classifier import Classifier
+from dubio.tabular.estimators.regressor import Regressor
 
 
 def predict_file(
@@ -27,11 +31,22 @@ def predict_file(
     check_level(level, "--level")
     score = partial(with_predictions, level=level, decimal=dialect.decimal)
     dialect = replace(dialect, missing=model.fitted_.encoder.dialect.missing)
-    if scheduler is None:
-        with closing(read_batches(data, dialect)) as batches:
-            write_batches(output, (score(model, batch) for batch in batches))
-    else:
-        write_batches(output, scored_pieces(scheduler, model, data, score))
+    with closing(read_batches(data, dialect)) as batches:
+        frames: Iterator[pd.DataFrame] = (score(model, batch) for batch in batches)
+        if scheduler is not None:
+            frames = scored_pieces(scheduler, model, data, score)
+        if isinstance(model, Classifier | Regressor):
+            frames = watched(frames, partial(_unusual_columns, model, dialect.decimal))
+        write_batches(output, frames)
+
+
+def _unusual_columns(
+    model: Classifier | Regressor, decimal: str | None, rows: pd.DataFrame
+) -> list[str]:
+    """`rows` end in the columns that were added, of which the first is the first prediction."""
+    inputs = rows.iloc[:, : rows.columns.get_loc(f"{model.target_names_[0]}_pred")]
+    is_headless = list(inputs) == [f"x{place}" for place in range(inputs.shape[1])]
+    return model.unusual_columns(inputs_of(model, Table(inputs, not is_headless), decimal))
 
 
 def with_predictions(

@@ -20,7 +20,7 @@ from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 Outcomes = NDArray[np.generic]
 
 # For a fit's own scores. More rows make them steadier, and the fit slower.
-_HELD_OUT_ROWS, _WEIGHTED_ROWS = 2000, 4000
+_HELD_OUT_ROWS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,13 +108,10 @@ def held_out_scores(
 ) -> dict[str, tuple[float, float]]:
     """A fit's scores on its `rows` of `y`, each beside a baseline that predicts `y` as a whole."""
     truth = y[rows.numpy()]
-    if (weight != weight[0]).any():  # Systematic resampling, in proportion to the weights.
-        edges = weight[rows].double().cumsum(0)
-        picks = torch.searchsorted(
-            edges, (torch.arange(_WEIGHTED_ROWS) + 0.5) * edges[-1] / _WEIGHTED_ROWS
-        )
+    if (weight != weight[0]).any():
+        picks = metrics.resampled(weight[rows])
         held_out = held_out[picks]
-        y = truth = truth[picks.numpy()]
+        y = truth = truth[picks]
     if isinstance(held_out, ClassPredictive):
         score = Assessment(held_out, truth, conformal).scorers
         shares = np.array([count for _, count in Counter(y.tolist()).most_common()]) / len(y)

@@ -35,7 +35,7 @@ def _solve_quantiles(
         low, high = middle.where(short, low), high.where(short, middle)
     middle = (low + high) / 2
     below, density = ((weights * part).sum(0) for part in family.cdf_and_density(middle))
-    return (middle - (below - levels) / (density + 1e-30)).maximum(low).minimum(high)
+    return (middle - (below - levels) / density.clamp(min=1e-30)).maximum(low).minimum(high)
 
 
 _FORMS: dict[object, Callable[..., object]] = {

@@ -37,8 +37,10 @@ def export_onnx(model: AnyEstimator, path: PathLike, *, level: float = 0.9) -> N
         )
     if model.method != "ensemble":
         raise ValueError(f"method={model.method!r} cannot be exported; only method='ensemble' can")
-    if model.fitted_.given is not None or model.fitted_.sparse_columns is not None:
-        raise ValueError("a model with estimator= or a wide sparse input cannot be exported")
+    if model.fitted_.given is not None:
+        raise ValueError("a model fitted with estimator= cannot be exported")
+    if model.fitted_.sparse_columns is not None:
+        raise ValueError("a model fitted on a wide sparse matrix cannot be exported")
     if any(isinstance(part, GaussianProcesses) for part in _parts(model.fitted_.core)):
         raise ValueError("its pool has a GP, which cannot be exported; refit without keep_rows")
     if (by := model.fitted_.calibrated_by) is not None:

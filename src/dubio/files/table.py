@@ -135,6 +135,11 @@ def as_targets(y: TableLike) -> pd.DataFrame:
         given = given.to_frame(given.name if isinstance(given.name, str) else "y")
     elif not isinstance(given, pd.DataFrame | Mapping):
         values = _as_array(given)
+        if values.dtype.names:
+            raise ValueError(
+                f"y has the fields {listed(values.dtype.names)}, as a survival outcome does, but "
+                "censoring is not modelled; for several targets, pass a DataFrame"
+            )
         if values.ndim not in (1, 2):
             raise ValueError(f"y must have shape [N] or [N, D]; got {list(values.shape)}")
         given = pd.DataFrame(values)

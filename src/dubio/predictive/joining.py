@@ -25,7 +25,9 @@ def joined(parts: Sequence[Predictive]) -> Predictive:
     assert isinstance(first, RegressionPredictive)
     own = _like(first, parts)
     mixture = _concatenated([part.mixture for part in own], axis=2)
-    return replace(first, mixture=mixture, epistemic_share=torch.cat(list(map(_share, own))))
+    epistemic = torch.cat([_or_zeros(part.epistemic_share, part) for part in own])
+    guessed = torch.cat([_or_zeros(part.guessed_share, part) for part in own])
+    return replace(first, mixture=mixture, epistemic_share=epistemic, guessed_share=guessed)
 
 
 def pooled(parts: Sequence[Predictive], weights: Sequence[float]) -> Predictive:
@@ -47,7 +49,9 @@ def pooled(parts: Sequence[Predictive], weights: Sequence[float]) -> Predictive:
     within = torch.stack(
         [w * m.moments()[1].mean(0) for w, m in zip(weights, mixtures, strict=True)]
     )
-    share = (within * torch.stack(list(map(_share, own)))).sum(0) / within.sum(0)
+    share = (within * torch.stack([_or_zeros(part.epistemic_share, part) for part in own])).sum(
+        0
+    ) / within.sum(0)
     return RegressionPredictive(mixture, epistemic_share=share)
 
 
@@ -67,10 +71,8 @@ def _like(first: _Same, parts: Sequence[object]) -> list[_Same]:
     return [part for part in parts if isinstance(part, type(first))]
 
 
-def _share(part: RegressionPredictive) -> Tensor:
-    if part.epistemic_share is None:
-        return torch.zeros_like(part.mixture.log_weights[0, 0])
-    return part.epistemic_share
+def _or_zeros(share: Tensor | None, part: RegressionPredictive) -> Tensor:
+    return torch.zeros_like(part.mixture.log_weights[0, 0]) if share is None else share
 
 
 def _divided(weights: Sequence[float], opinions: Sequence[Tensor]) -> Tensor:

@@ -24,12 +24,14 @@ class RegressionPredictive(Predictive[Values]):
     """A float64 mixture over a latent value, and the map from there to the target.
 
     `epistemic_share` (`[N, ...]`) is the part of each opinion's own variance that is epistemic.
+    `guessed_share` is the part of the whole variance that no calibration applies to.
     Results have shape `[N]` for one target and `[N, D]` for several.
     """
 
     mixture: Mixture
     target_map: TargetMap = field(default_factory=TargetMap.build)
     epistemic_share: Tensor | None = None
+    guessed_share: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -191,7 +193,9 @@ class RegressionPredictive(Predictive[Values]):
 
     def _take(self, rows: slice | Tensor) -> Self:
         share = None if self.epistemic_share is None else self.epistemic_share[rows]
-        return replace(self, mixture=self._mixture_at(rows), epistemic_share=share)
+        guessed = None if self.guessed_share is None else self.guessed_share[rows]
+        mixture = self._mixture_at(rows)
+        return replace(self, mixture=mixture, epistemic_share=share, guessed_share=guessed)
 
     def __repr__(self) -> str:
         opinions = len(self.mixture.log_weights)

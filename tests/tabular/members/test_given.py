@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from catboost import CatBoostRegressor
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import (
     HistGradientBoostingRegressor,
@@ -87,6 +88,13 @@ def test_a_frozen_models_own_training_rows_are_refused(kind, own):
     with pytest.raises(ValueError, match="trained on these rows"):
         model.fit(X[:600], y[:600])
     assert model.fit(X[600:], y[600:]).rows_["held out"] == 600
+
+
+def test_catboost_with_a_list_of_categories():
+    X, y = rows(100, 0)
+    own = CatBoostRegressor(20, cat_features=["kind"], verbose=False, allow_writing_files=False)
+    model = dubio.Regressor(estimator=own).fit(X, y)
+    assert model.predict(X) == pytest.approx(own.fit(X, y).predict(X))
 
 
 def test_the_wrong_kind_of_model_is_named():

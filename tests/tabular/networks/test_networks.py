@@ -39,6 +39,6 @@ def test_a_curve_is_doubted_beyond_the_range_and_a_line_much_less():
     assert (beliefs[0].epistemic_std > 2 * beliefs[1].epistemic_std).all()
 
     inside = curve.predict_dist(X)
-    curve.fitted_ = replace(curve.fitted_, core=replace(curve.fitted_.core, extrapolation=None))
+    curve.fitted_ = replace(curve.fitted_, ignorance=None)
     assert (curve.predict_dist(X).total == inside.total).all()
     assert beliefs[0].aleatoric == pytest.approx(curve.predict_dist(far).aleatoric, rel=0.01)

@@ -110,14 +110,16 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
             check_is_fitted(self)
         return self.fitted_
 
-    def _fit_encoder(self, table: Table, unused: dict[str, str], keep_rows: bool) -> Encoder:
+    def _fit_encoder(
+        self, table: Table, unused: dict[str, str], keep_rows: bool, order: str | None = None
+    ) -> Encoder:
         chosen = [self.categorical] if isinstance(self.categorical, str) else self.categorical
         columns = table.frame.columns
         names = [
             str(name) if isinstance(name, str) or str(name) in columns else columns[name]
             for name in (() if chosen is None else chosen)
         ]
-        return Encoder.fit(table, names, self.dialect or Dialect(), unused, keep_rows)
+        return Encoder.fit(table, names, self.dialect or Dialect(), unused, keep_rows, order)
 
     def _usable_rows(
         self, n_rows: int, y: TableLike | None, sample_weight: TensorLike | None, minimum: int

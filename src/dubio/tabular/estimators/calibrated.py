@@ -18,19 +18,19 @@ from sklearn.utils import Tags, check_random_state
 from torch import Tensor
 
 from dubio._base.arrays import TensorLike
-from dubio._base.checks import as_tensor, check_choice, check_device, listed
+from dubio._base.checks import as_tensor, check_choice, check_device
 from dubio._base.distributed import single_process
 from dubio._base.randomness import private_randomness
 from dubio.calibration.conformal import Conformal
 from dubio.calibration.overlap import RowSketch, row_hashes
 from dubio.evaluation.scores import held_out_scores
 from dubio.files.dates import timestamps
-from dubio.files.numbers import mixed_units
 from dubio.files.table import Table, TableLike, as_column, as_table
 from dubio.predictive import Predictive, RegressionPredictive
+from dubio.tabular.estimators import notes
 from dubio.tabular.estimators.fitted import Fitted, Targets
 from dubio.tabular.estimators.predicting import PredictingEstimator
-from dubio.tabular.features.columns import Text
+from dubio.tabular.features.columns import REPEATED_ID, Ignored, Text
 from dubio.tabular.features.encoder import Encoder
 from dubio.tabular.features.novelty import Novelty
 from dubio.tabular.features.words import (
@@ -54,7 +54,6 @@ Seed = int | np.random.RandomState | None
 _TRAINING_SHARE = 0.9
 # A slip in a target would wreck training, but still counts against the intervals.
 _OUTLIER_WEIGHT = 1e-6
-_OUTLIER_NOTE = "the target in row {} lies far beyond all others, so it shaped only the intervals"
 
 
 class CalibratedEstimator(PredictingEstimator[Targets]):
@@ -66,8 +65,12 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
     keep_rows: bool
 
     @abstractmethod
-    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike) -> Targets:
-        """From the usable `outcomes`, and `y` as it was written."""
+    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike, numbers: Tensor) -> Targets:
+        """From the usable `outcomes`, `y` as it was written, and the encoded numbers."""
+
+    def _without_sentinels(self, y: TableLike) -> tuple[TableLike, list[str]]:
+        """With a gap for each code that stands for one, and a note about it."""
+        return y, []
 
     @single_process()
     def fit(
@@ -93,18 +96,23 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         device, deadline = check_device(self.device), self._deadline()
         whole, wide, words = _table_of(X)
         frame = whole.frame
-        kept, outcomes, weight = self._usable_rows(len(frame), y, sample_weight, MIN_ROWS)
+        usable, found = (y, []) if y is None else self._without_sentinels(y)
+        kept, outcomes, weight = self._usable_rows(len(frame), usable, sample_weight, MIN_ROWS)
         group_labels = None if groups is None else as_column(groups, "groups", frame)[kept]
         times = None if time is None else as_column(time, "time", frame)[kept]
         table = whole if kept.all() else whole.holding(frame[kept])
         unused = {groups: "the group"} if isinstance(groups, str) else {}
-        targets = self._infer_targets(outcomes, y)
-        observed = targets.observed(outcomes)
         seed = self._seed()
         with private_randomness(seed, device), torch.no_grad():
-            encoder = self._fit_encoder(table, unused, self.keep_rows)
+            encoder = self._fit_encoder(
+                table, unused, self.keep_rows, order=time if isinstance(time, str) else None
+            )
             cells = encoder.read(table)
             x, layout, profiles = encoder.encode_training(cells)
+            targets = self._infer_targets(outcomes, y, x[:, : layout.n_numbers])
+            observed = targets.observed(outcomes)
+            if group_labels is None:
+                group_labels = _unstored_units(encoder, table)
             vocabularies = self._vocabularies(encoder, table)
             words = words_of(table.frame, vocabularies) if words is None else words[kept]
             latent, spans, outliers = targets.latent(outcomes)
@@ -134,7 +142,10 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
             conformal = Conformal.fit(held_out, observed[rows.numpy()], weight[rows]).unlinked()
             novelty = Novelty.fit(layout.coordinates(x)[~outliers], folds.blocks[~outliers])
             scores = held_out_scores(held_out, conformal, observed, rows, weight)
-        notes = [_OUTLIER_NOTE.format(row + 1) for row in table.frame.index[outliers.numpy()]]
+        found += notes.on_outliers(table.frame.index[outliers.numpy()]) + notes.on_units(
+            table.frame
+        )
+        found += notes.on_weights(weight[rows]) + notes.on_leaks(problem, encoder, cells)
         alone = MemberScore(
             self.method, 1.0, scores.get("CRPS", scores.get("log loss", [np.nan]))[0]
         )
@@ -147,7 +158,7 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
             novelty=novelty,
             held_out=scores,
             rows={"used": len(x), "left out": len(frame) - len(x), "held out": len(rows)},
-            notes=trained.notes + notes + _unit_notes(table.frame),
+            notes=trained.notes + found,
             profiles=profiles,
             members=trained.members or [alone],
             vocabularies=vocabularies if _reads_words(trained) else [],
@@ -249,7 +260,9 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
             trained_on = list(getattr(own, "feature_names_in_", ())) if frozen else []
             columns = trained_on if trained_on and set(trained_on) <= set(table.frame) else columns
         labels = targets.labels if isinstance(targets, ClassTarget) else None
-        return given.GivenModel(type(own).__name__, frozen, columns, targets.target_map, labels)
+        model = given.GivenModel(type(own).__name__, frozen, columns, targets.target_map, labels)
+        categories = [name for name in columns or [] if table.frame[name].dtype == "category"]
+        return replace(model, categories=categories)
 
     def _vocabularies(self, encoder: Encoder, table: Table) -> list[Vocabulary]:
         if self.method != "ensemble" or self.estimator is not None:
@@ -272,12 +285,6 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         if self.random_state is None:
             return int(np.random.default_rng().integers(2**31))
         return int(check_random_state(self.random_state).randint(2**31 - 1))
-
-
-def _unit_notes(frame: pd.DataFrame) -> list[str]:
-    mixed = {name: mixed_units(values) for name, values in frame.items()}
-    note = "column {!r} mixes the units {}; convert it to one, and more of it can be used"
-    return [note.format(name, listed(units)) for name, units in mixed.items() if units]
 
 
 def _table_of(X: TableLike) -> tuple[Table, SparseColumns | None, Sparse | None]:
@@ -311,6 +318,14 @@ def _asked(
         )
     own_words = None if words is None else words[rows]
     return fitted.believed(Rows(fitted.encoder.encode(asked.cells), own_words, answers))
+
+
+def _unstored_units(encoder: Encoder, table: Table) -> pd.Series | None:
+    """An identifier that the model does not read. Its rows are held out together all the same."""
+    ignored = (
+        own for own in encoder.columns if isinstance(own, Ignored) and own.reason == REPEATED_ID
+    )
+    return next((table.frame[column.name] for column in ignored), None)
 
 
 def _reads_words(trained: Trained) -> bool:

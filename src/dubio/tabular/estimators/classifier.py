@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
+from torch import Tensor
 
 from dubio._base.arrays import Booleans, Floats, Labels, TensorLike
 from dubio.files.cells import Dialect, na_label
@@ -108,5 +109,5 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         find = partial(self._fitted().conformal.label_set, level=level, per_class=per_class)
         return self._regions(X, by, find).numpy()
 
-    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike) -> ClassTarget:
+    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike, numbers: Tensor) -> ClassTarget:
         return ClassTarget.infer(outcomes)

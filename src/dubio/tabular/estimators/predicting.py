@@ -26,6 +26,7 @@ from dubio.tabular.members import given
 CHUNK_ROWS, _DOUBT_ROWS = 8192, 1024
 # Reading has a cost for each column, so it takes more cells at a time than predicting does.
 _READ_CELLS, _CHUNK_CELLS = 1 << 23, 1 << 21
+_UNUSUAL_SHARE = 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +85,20 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         epistemic = epistemic[:, None] if epistemic.ndim == 1 else epistemic
         relative = epistemic / epistemic.mean(0).clamp(min=1e-300)
         return decisions.label_next(relative.sum(1), torch.cat(points), n)
+
+    def unusual_columns(self, X: TableLike) -> list[str]:
+        """Those in which many of these rows have a gap, level or size that training never saw."""
+        fitted, read = self._fitted(), self.read_cells(X)
+        leads, x = fitted.encoder.leads, fitted.encoder.encode(read)
+        shares = {}
+        for lead in leads:
+            is_unusual = read[:, lead.cell].isnan() & lead.needs_value
+            if lead.position is not None and fitted.ignorance is not None:
+                low, high = fitted.ignorance.ends[:, lead.position]
+                is_unusual |= (x[:, lead.position] < low) | (x[:, lead.position] > high)
+            shares[lead.column.name] = float(is_unusual.double().mean())
+        ordered = sorted(shares, key=shares.__getitem__, reverse=True)
+        return [name for name in ordered if shares[name] > _UNUSUAL_SHARE]
 
     @property
     def members_(self) -> pd.DataFrame:

@@ -5,10 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
+from torch import Tensor
 
 from dubio._base.arrays import Floats, TensorLike
 from dubio._base.checks import check_choice, listed
@@ -23,8 +25,16 @@ from dubio.tabular.estimators.base import ColumnChoice
 from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
 from dubio.tabular.members.given import Estimator
 from dubio.tabular.methods import METHODS
-from dubio.tabular.targets.kinds import NOISE_SHAPES, Bounds, check_declared, describe, infer
+from dubio.tabular.targets.kinds import (
+    NOISE_SHAPES,
+    Bounds,
+    check_declared,
+    describe,
+    follows_trend,
+    infer,
+)
 from dubio.tabular.targets.numbers import NumericTargets
+from dubio.tabular.targets.sentinels import sentinels
 
 
 @storable("estimator.regressor")
@@ -113,6 +123,19 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
             outcomes[name] = self._style_of(given).read(dialect.blanked(given))
         return outcomes
 
+    def _without_sentinels(self, y: TableLike) -> tuple[TableLike, list[str]]:
+        outcomes = self._read_outcomes(y)
+        notes = []
+        for name, values in outcomes.items():
+            for code in sentinels(values.to_numpy()):
+                is_code = values == code
+                outcomes.loc[is_code, name] = np.nan
+                notes.append(
+                    f"{name!r} is {code:.10g} in {is_code.sum():,} row(s), far beyond all others; "
+                    "that was taken for a code for no value, and those rows were left out"
+                )
+        return outcomes, notes
+
     def _style_of(self, target: pd.Series) -> NumberStyle:
         dialect = self.dialect or Dialect()
         values = dialect.blanked(target)
@@ -145,12 +168,16 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         upper = old.upper.where(y.amax(0) <= old.upper, torch.inf)
         return replace(targets, target_map=replace(old, lower=lower, upper=upper))
 
-    def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike) -> NumericTargets:
+    def _infer_targets(
+        self, outcomes: pd.DataFrame, y: TableLike, numbers: Tensor
+    ) -> NumericTargets:
         check_choice("likelihood", self.likelihood, NOISE_SHAPES)
         names = list(outcomes.columns)
         bounds = self._bounds_of(names)
-        pairs = zip(names, bounds, strict=True)
-        maps = [infer(outcomes[name].to_numpy(), name, self.likelihood, own) for name, own in pairs]
+        maps = []
+        for name, own in zip(names, bounds, strict=True):
+            values = outcomes[name].to_numpy()
+            maps.append(infer(values, name, self.likelihood, own, follows_trend(values, numbers)))
         shape = NOISE_SHAPES[self.likelihood]
         if not METHODS[self.method].mixtures and shape == "mixture":
             if self.likelihood == "mixture":

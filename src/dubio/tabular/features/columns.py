@@ -5,6 +5,7 @@ A column gives `numbers` (`[N, k]`, NaN for a gap) or `codes` (`[N]`, a position
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -19,6 +20,7 @@ from dubio.files import cells
 from dubio.files.dates import DateStyle, date_style
 from dubio.files.numbers import NumberStyle, number_style
 from dubio.storage import storable
+from dubio.tabular.features import identifiers
 
 MAX_LEVELS = 10_000
 # Each word is one more input to overfit on, and one in fewer rows than this teaches nothing.
@@ -28,7 +30,8 @@ _FEW_VALUES, _SINGLE_SHARE = 10, 0.3
 # Failing that, it still is if this share of its rows have a value that occurs this often.
 _COMMON_SHARE, _COMMON_ROWS = 0.2, 5
 _RARE_ROWS, _RARE_SHARE = 10, 0.01
-_ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|guid|index|rowid)$|[a-z](Id|ID)$|^(Unnamed: \d+)?$")
+REPEATED_ID = "an id whose rows are held out together"
+_ROWS_PER_KNOWN_UNIT = 20  # With fewer, a unit's own effect is learned too poorly to be of use.
 _DAY = 86_400.0
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 
@@ -143,14 +146,20 @@ def infer(
     name: str, values: pd.Series, *, categorical: bool, dialect: cells.Dialect, keep_rows: bool
 ) -> Column:
     values = dialect.blanked(values)
+    n_filled = (
+        int((values.notna() & ~values.isin([""])).sum())
+        if values.dtype.kind in "OU"
+        else values.count()
+    )
+    if 0 < n_filled < MIN_ROWS <= len(values) // 2 and not keep_rows:
+        return Ignored(name, f"filled in under {MIN_ROWS} rows, and keep_rows is off")
     if categorical or isinstance(values.dtype, pd.CategoricalDtype):
         return _category(name, values, keep_rows)
     if (style := number_style(values, dialect)) is not None:
         numbers = style.read(values)
         if np.isnan(numbers).all():
             return Ignored(name, "empty")
-        whole = (numbers == numbers.round()).all()
-        if _ID_NAME.search(name) and whole and len(np.unique(numbers)) == len(numbers):
+        if identifiers.is_named_id(name, numbers):
             return Ignored(name, "an id")
         return Number(name, style)
     if (dates := date_style(values, dialect)) is not None:
@@ -165,6 +174,36 @@ def infer(
     if counts[counts >= _COMMON_ROWS].sum() > _COMMON_SHARE * len(values):
         return _category(name, values, keep_rows)
     return Ignored(name, "nearly every value differs")
+
+
+def without_identifiers(
+    kinds: list[Column], frame: pd.DataFrame, chosen: Collection[object], dialect: cells.Dialect
+) -> list[Column]:
+    """No counter or repeated id stays a number, unless the user has `chosen` the column's part."""
+    found = list(kinds)
+    for place, kind in enumerate(kinds):
+        values = dialect.blanked(frame[kind.name])
+        n_used = sum(not isinstance(own, Ignored) for own in found)
+        if (
+            kind.name in chosen
+            or isinstance(kind, Date | Text)
+            or (n_used == 1 and not isinstance(kind, Ignored))
+        ):
+            continue
+        numbers = None
+        if isinstance(kind, Number):
+            if (kind.style.read(values.iloc[:1000]) % 1 > 0).any():
+                continue
+            numbers = kind.style.read(values)
+        if numbers is not None and identifiers.is_counter(numbers):
+            found[place] = Ignored(kind.name, "a counter")
+        elif identifiers.names_units(kind.name, values, frame, numbers):
+            is_known = len(values) >= _ROWS_PER_KNOWN_UNIT * values.nunique()
+            as_category = (
+                kind if isinstance(kind, Category) else _category(kind.name, values, False)
+            )
+            found[place] = as_category if is_known else Ignored(kind.name, REPEATED_ID)
+    return found
 
 
 def _category(name: str, values: pd.Series, keep_rows: bool) -> Category | Ignored:

@@ -65,8 +65,9 @@ class Encoder:
         dialect: Dialect,
         unused: dict[str, str],
         keep_rows: bool = False,
+        order: str | None = None,
     ) -> Self:
-        """`unused` names the columns to ignore, each with the reason."""
+        """`unused` names the columns to ignore, each with the reason. `order` names the time."""
         frame = table.frame
         check_columns(categorical, frame.columns, "the table")
         own_dialect = settled(dialect, frame)
@@ -82,6 +83,8 @@ class Encoder:
             )
             for name, values in frame.items()
         ]
+        chosen = {*categorical, *unused, order}
+        kinds = columns.without_identifiers(kinds, frame, chosen, dialect)
         if all(isinstance(kind, Ignored) for kind in kinds):
             reasons = "; ".join(f"{kind.name!r} is {kind.describe()}" for kind in kinds[:5])
             raise ValueError(f"no column is left to learn from: {reasons}")

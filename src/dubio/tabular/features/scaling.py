@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor
-from dubio._base.privacy import blurred
+from dubio._base.privacy import MIN_ROWS, blurred
 from dubio.storage import storable
 
 _SAMPLE = 200_000
@@ -53,6 +53,8 @@ class Scaling:
         distinct, counts = np.unique(seen, return_counts=True)
         binary = len(distinct) <= 2
         centre, spread = _centre_and_spread(seen, binary)
+        if 0 < len(seen) - counts.max() < MIN_ROWS <= counts.max():  # They would show those rows.
+            centre, spread = float(distinct[counts.argmax()]), float(2 ** np.log2(spread).round())
         knots = edges = None
         if len(distinct) > _FEW_VALUES:
             ranks = np.linspace(0, 1, _KNOTS)

@@ -74,10 +74,10 @@ class Filling:
         size = residual.square().sum(1, keepdim=True)
         for _ in range(self.n_steps):
             turned = (direction @ self.precision) * unknown
-            step = size / ((direction * turned).sum(1, keepdim=True) + 1e-20)
+            step = size / (direction * turned).sum(1, keepdim=True).clamp(min=1e-20)
             solution, residual = solution + step * direction, residual - step * turned
             last, size = size, residual.square().sum(1, keepdim=True)
-            direction = residual + direction * size / (last + 1e-20)
+            direction = residual + direction * size / last.clamp(min=1e-20)
         return solution
 
 

@@ -204,6 +204,10 @@ def _lost_cells(
     needs_value = torch.tensor([lead.needs_value for lead in leads])
     swaps = torch.stack([curve.swap_loss(curve.weights) for curve in curves])
     limits = torch.stack([centres - reach, centres + reach])
+    # Such a cell stays unknown, so that some members take it for rare.
+    may_be_rare = [getattr(lead.column, "unknown", None) == "new or rare" for lead in leads]
+    quantiles = filling.quantiles.masked_fill(torch.tensor(may_be_rare)[:, None], math.nan)
+    filling = replace(filling, quantiles=quantiles)
     return LostCells(positions, needs_value, limits, filling, 2 * swaps, slopes)
 
 

@@ -78,9 +78,9 @@ class Ignorance:
         if not needed_for_any(loss > 0):
             return predictive
         if isinstance(predictive, RegressionPredictive):
-            return predictive.with_epistemic_variance(
-                without_lone_axis(loss[:, None] * self.signal)
-            )
+            added = without_lone_axis(loss[:, None] * self.signal)
+            wider = predictive.with_epistemic_variance(added)
+            return replace(wider, guessed_share=added / wider.mixture.variance())
         assert isinstance(predictive, ClassPredictive)
         assert self.shares is not None
         # A small loss mostly leaves the model's own doubt about the filled cells' effect.

@@ -1,6 +1,7 @@
 """The user's own scikit-learn style model, as the pool's one member."""
 
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -44,7 +45,8 @@ class GivenMember:
 class GivenModel:
     """How to ask the user's model, which is not stored, and how to know it again.
 
-    It reads the `columns`, or all if that is None. A classifier has `labels`, and knows them by
+    It reads the `columns`, or all if that is None, and those in `categories` with pandas' category
+    type. A classifier has `labels`, and knows them by
     their positions if `by_position`.
     """
 
@@ -56,6 +58,7 @@ class GivenModel:
     by_position: bool = False
     min_probability: float = _MIN_PROBABILITY
     probe: Probe | None = None
+    categories: list[str] = field(default_factory=list)
 
     def inputs(self, X: Inputs, table: Table) -> Inputs:
         """`X` in the form that it came in, but with a frame's columns matched by name."""
@@ -69,7 +72,9 @@ class GivenModel:
         if not table.named:
             return frame.set_axis(self.columns, axis=1)
         names = [spelled_as(name, frame.columns, "the table") for name in self.columns]
-        return frame[names].set_axis(self.columns, axis=1)
+        frame = frame[names].set_axis(self.columns, axis=1)
+        plain = [name for name in self.categories if frame[name].dtype != "category"]
+        return frame.astype(dict.fromkeys(plain, "category")) if plain else frame
 
     def own_answers(self, estimator: Estimator, X: Inputs) -> Floats | Labels:
         answers = np.asarray(estimator.predict(X))
@@ -82,6 +87,11 @@ class GivenModel:
             numbers = as_tensor(self.own_answers(estimator, X).astype(float))
             if not numbers.isfinite().all():
                 raise ValueError(f"the {self.kind} predicted NaN or infinity")
+            if numbers.shape[1:].numel() != self.target_map.shift.numel():
+                raise ValueError(
+                    f"the {self.kind} gives {numbers.shape[1:].numel()} numbers for each row, but "
+                    f"y has {self.target_map.shift.numel()} target(s)"
+                )
             return self.target_map.invert(numbers)[0].reshape(len(numbers), -1)
         logs = as_tensor(self._probabilities(estimator, X)).clamp(min=self.min_probability).log()
         return logs - logs.mean(1, keepdim=True)
@@ -167,14 +177,30 @@ def train(
     else:
         given, final = _fitted_on_all(problem, given, estimator, X, y)
         y = problem.y.numpy() if given.by_position else y
-        parts = []
-        for fold in range(folds.count):
-            model = _fitted(estimator, X, y, problem.weight, folds.trained(fold))
-            parts.append(given.answers(model, take(X, folds.scored(fold).numpy())))
+        parts = [_held_out(problem, given, estimator, X, y, fold) for fold in range(folds.count)]
         rows, answers = folds.rows, torch.cat(parts)
     anchored, held_out = Anchored.fit(problem, rows, answers)
     trained = pool.trained(problem, rows, [Candidate(given.kind, GivenMember(anchored), held_out)])
     return trained, given.with_probe(final, X), final
+
+
+def _held_out(
+    problem: Problem,
+    given: GivenModel,
+    estimator: Estimator,
+    X: Inputs,
+    y: Floats | Labels,
+    fold: int,
+) -> Tensor:
+    folds = problem.folds
+    try:
+        model = _fitted(estimator, X, y, problem.weight, folds.trained(fold))
+        return given.answers(model, take(X, folds.scored(fold).numpy()))
+    except ValueError as error:
+        raise ValueError(
+            f"the {given.kind} failed when some rows were held out from it, as happens with a "
+            f"category or class that few rows have; let it ignore unknown values: {error}"
+        ) from error
 
 
 def _check_labels(estimator: Estimator, given: GivenModel) -> None:
@@ -209,10 +235,14 @@ def _fitted(
     from sklearn.base import clone
     from sklearn.pipeline import Pipeline
 
-    model = clone(estimator)
+    try:
+        model = clone(estimator)
+    except RuntimeError:  # CatBoost copies a list of `cat_features`, which `clone` forbids.
+        model = copy.deepcopy(estimator)
     options = {}
     if (weight != weight[0]).any():
-        step = f"{model.steps[-1][0]}__" if isinstance(model, Pipeline) else ""
+        inner = model.estimator if hasattr(model, "cv") and hasattr(model, "estimator") else model
+        step = f"{inner.steps[-1][0]}__" if isinstance(inner, Pipeline) else ""
         options[f"{step}sample_weight"] = weight[rows].double().numpy()
     model.fit(take(X, rows.numpy()), y[rows.numpy()], **options)
     return model

@@ -32,17 +32,24 @@ _MAX_WHOLE_SPREAD = 100
 _OUTLIER_DISTANCE = 10.0
 # The rows, and their share, that must lie on an extreme before it is taken for a bound.
 _PILE_ROWS, _PILE_SHARE = 20, 0.02
+_TREND_PILE, _SCALE_END = 2.0, 0.35  # Times the rows on the next whole number.
+_TREND_ROWS, _TREND_LEFT = 2000, 0.3  # A trend leaves less than this share of the variance.
 _SHAPE_WORDS = {"mixture": "a mixture of Normals", "normal": "Normal", "student_t": "Student-t"}
 
 
-def infer(y: Floats, name: str, likelihood: str, bounds: Bounds) -> TargetMap:
+def infer(
+    y: Floats, name: str, likelihood: str, bounds: Bounds, follows_trend: bool = False
+) -> TargetMap:
+    """`follows_trend` says that the outcomes rise or fall closely with some input."""
     y = np.sort(y)
     integers = bool((y == y.round()).all())
     check_declared(y, name, likelihood, bounds)
     small = y[0] < y[-1] and _spread(y) < _MAX_WHOLE_SPREAD
     whole = likelihood == "count" or (likelihood == "auto" and integers and small)
     auto = isinstance(bounds, str) and bounds == "auto"
-    lower, upper = _evident_bounds(y, whole) if auto else _given_bounds(bounds, y, name)
+    lower, upper = (
+        _evident_bounds(y, whole, follows_trend) if auto else _given_bounds(bounds, y, name)
+    )
     if likelihood in ("count", "lognormal"):
         lower = max(lower, 0)
     if whole:
@@ -54,6 +61,15 @@ def infer(y: Floats, name: str, likelihood: str, bounds: Bounds) -> TargetMap:
     # A constant gets a scale just large enough to survive rounding.
     scale = float(warped.std(correction=0)) if y[0] < y[-1] else 1e-9 * (abs(y[0]) or 1)
     return TargetMap.build(**fields, shift=float(warped.mean()), scale=scale)
+
+
+def follows_trend(y: Floats, inputs: Tensor) -> bool:
+    """Whether the outcomes follow one of the `inputs`, or a weighted sum of them, closely."""
+    some = slice(None, None, len(y) // _TREND_ROWS + 1)
+    outcomes, columns = y[some] - y[some].mean(), inputs[some].nan_to_num().double().numpy()
+    columns = (columns - columns.mean(0))[:, : len(outcomes) // 10]
+    left = outcomes - columns @ np.linalg.lstsq(columns, outcomes)[0]
+    return bool(left @ left < _TREND_LEFT * (outcomes @ outcomes))
 
 
 def check_declared(y: Floats, name: str, likelihood: str, bounds: Bounds) -> None:
@@ -133,14 +149,17 @@ def _warp(y: Floats, likelihood: str) -> dict[str, float]:
     return {"centre": centre, "width": width, "warp_start": start, "warp_stop": stop}
 
 
-def _evident_bounds(y: Floats, whole: bool) -> tuple[float, float]:
+def _evident_bounds(y: Floats, whole: bool, follows_trend: bool) -> tuple[float, float]:
     """A bound needs evidence: rows piled up on it, or values that press against zero."""
     if y[0] == y[-1]:
         return -math.inf, math.inf
     values, counts = np.unique(y, return_counts=True)
 
     def piled(counts: Positions) -> bool:
-        stands_out = whole or counts[0] >= 3 * np.median(counts[1:6])
+        stands_out = counts[0] >= 3 * np.median(counts[1:6])
+        if whole:
+            # The last whole number of a trend, or of a thinning tail, is only where the rows end.
+            stands_out = counts[0] >= (_TREND_PILE if follows_trend else _SCALE_END) * counts[1]
         return bool(counts[0] >= max(_PILE_ROWS, _PILE_SHARE * len(y)) and stands_out)
 
     lower = values[0] if piled(counts) else -math.inf

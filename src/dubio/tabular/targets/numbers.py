@@ -11,6 +11,7 @@ from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor
 from dubio.calibration import rescaling
 from dubio.calibration.conformal import Conformal, Groups
+from dubio.calibration.tails import unbiased_map
 from dubio.files.cells import Dialect
 from dubio.files.numbers import read_numbers
 from dubio.files.table import TableLike, as_targets
@@ -80,11 +81,17 @@ class NumericTargets:
         assert isinstance(held_out, RegressionPredictive)
         assert problem.spans is not None
         factor = rescaling.fit_noise(held_out, problem.spans[rows], problem.weight[rows])
+        rescaled = replace(self, noise_factor=factor)
+        # In time order a bias is more likely a trend, which no tail can repair.
+        if not problem.folds.ordered:
+            y = self.target_map.unrounded(problem.y[rows])
+            target_map = unbiased_map(rescaled.finish(held_out), y, problem.weight[rows])
+            rescaled = replace(rescaled, target_map=target_map)
         if trained.noise_share is None:
-            return replace(self, noise_factor=factor)
+            return rescaled
         # An error that all members share looks like noise, but is smaller on their own rows.
         share = rescaling.shared_error(rescaling.with_noise(held_out, factor), trained.noise_share)
-        return replace(self, noise_factor=factor, epistemic_share=share)
+        return replace(rescaled, epistemic_share=share)
 
     def finish(self, latent: Predictive) -> RegressionPredictive:
         """A method's prediction, calibrated and in the targets' units."""

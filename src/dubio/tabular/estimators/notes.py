@@ -1,0 +1,72 @@
+"""What a fit tells the user about their table."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dubio._base.checks import listed
+from dubio.files.numbers import mixed_units
+from dubio.tabular.features.encoder import Encoder
+from dubio.tabular.problem import Problem
+
+_SAMPLE_ROWS, _MIN_ROWS = 2000, 30
+_GIVES_AWAY = 0.998  # A rank correlation, or a share of the rows.
+_FEW_EFFECTIVE_ROWS, _EFFECTIVE_SHARE = 100, 0.2
+
+
+def on_outliers(rows: pd.Index) -> list[str]:
+    note = "the target in row {} lies far beyond all others, so it shaped only the intervals"
+    return [note.format(row + 1) for row in rows]
+
+
+def on_units(frame: pd.DataFrame) -> list[str]:
+    mixed = {name: mixed_units(values) for name, values in frame.items()}
+    note = "column {!r} mixes the units {}; convert it to one, and more of it can be used"
+    return [note.format(name, listed(units)) for name, units in mixed.items() if units]
+
+
+def on_weights(weight: Tensor) -> list[str]:
+    """By Kish's effective number of rows."""
+    effective = float(weight.sum().square() / weight.square().sum())
+    if effective >= min(_FEW_EFFECTIVE_ROWS, _EFFECTIVE_SHARE * len(weight)):
+        return []
+    return [
+        f"the weights are so uneven that {len(weight):,} held-out rows count as {effective:.0f}, "
+        f"so intervals above a level of {effective / (effective + 1):.2f} are infinite, and sets "
+        "hold every class"
+    ]
+
+
+def on_leaks(problem: Problem, encoder: Encoder, cells: Tensor) -> list[str]:
+    """A table's only column is meant to tell the target."""
+    if len(encoder.leads) < 2 or len(cells) < _MIN_ROWS:
+        return []
+    some = slice(None, None, len(cells) // _SAMPLE_ROWS + 1)
+    y = problem.y[some].reshape(len(problem.y[some]), -1)
+    note = "column {!r} alone gives the target away; leave it out unless it is known in advance"
+    notes = []
+    for lead in encoder.leads:
+        values = cells[some, lead.cell].nan_to_num(torch.inf)
+        if any(_tells(values, own, problem.head.classifies, lead.position is None) for own in y.T):
+            notes.append(note.format(lead.column.name))
+    return notes
+
+
+def _tells(values: Tensor, y: Tensor, classifies: bool, is_category: bool) -> bool:
+    """Whether outcomes rise or fall with the values, or hardly change between neighbouring ones."""
+    ordered = y[values.argsort(stable=True)].numpy()
+    n_changes, n_outcomes = int((ordered[1:] != ordered[:-1]).sum()), len(np.unique(ordered))
+    if classifies or is_category:
+        n_values = len(values.unique())
+        allowed = (n_values if is_category and n_values < len(y) / 20 else n_outcomes) - 1
+        is_pure = (
+            len(torch.stack([values, y.to(values)], 1).unique(dim=0)) <= n_values / _GIVES_AWAY
+        )
+        return (
+            1 < n_outcomes < len(y) / 5
+            and is_pure
+            and n_changes <= allowed + (1 - _GIVES_AWAY) * len(y)
+        )
+    ranks = pd.DataFrame({"values": values.numpy(), "y": y.numpy()}).rank()
+    return bool(abs(ranks.corr().iloc[0, 1]) > _GIVES_AWAY)
