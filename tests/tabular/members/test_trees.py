@@ -12,7 +12,7 @@ from dubio.tabular.problem import Rows
 @pytest.mark.parametrize("loss", ["RMSE", "Logloss", "MultiClass", "MultiRMSE"])
 def test_a_forest_answers_as_catboost_does(loss):
     rng = np.random.default_rng(0)
-    x, new = rng.normal(size=(2, 200, 3)).astype(np.float32)
+    x, new = (rng.normal(size=(2, 200, 3)) * 4096).round().astype(np.float32) / 4096
     y = {"RMSE": x[:, 0] ** 2, "Logloss": x[:, 0] > 0, "MultiClass": x.argmax(1), "MultiRMSE": x}
     options = {"loss_function": loss, "iterations": 20, "depth": 4, "allow_writing_files": False}
     model = CatBoost(options | {"verbose": False}).fit(x, y[loss] * 1)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from catboost import CatBoost
 
 _DEPTH = 6
+# Inputs are rounded to this many steps a deviation, so that no split divides rounding errors.
+_GRID = 4096
 # Smaller steps need more trees, and gain little. Larger ones are for when few trees can be had.
 _RATE, _LONG_TABLE_RATE, _MAX_RATE, _RATE_TIMES_TREES = 0.08, 0.12, 0.4, 30
 _MANY_LABELS, _MANY_NUMBERS = 20_000, 5000
@@ -112,7 +114,9 @@ def _fitted(problem: Problem, planned: Plan, fold: int) -> "CatBoost":
             problem.x[rows].isnan(), problem.layout.imputations[0].float(), problem.x[rows]
         )
         y = problem.y[rows] if problem.head.classifies else problem.y[rows].float()
-        return Pool(x.numpy(), y.numpy(), weight=problem.weight[rows].numpy())
+        return Pool(
+            ((x * _GRID).round() / _GRID).numpy(), y.numpy(), weight=problem.weight[rows].numpy()
+        )
 
     head, folds = problem.head, problem.folds
     losses = ("Logloss", "MultiClass") if head.classifies else ("RMSE", "MultiRMSE")
@@ -162,7 +166,10 @@ def _forest(model: "CatBoost", n_trees: int, imputation: Tensor) -> Forest:
     leaves = np.zeros((len(trees), 2**_DEPTH, len(bias)), dtype=np.float32)
     for position, tree in enumerate(trees):
         for level, split in enumerate(tree["splits"] or []):
-            question = split["float_feature_index"], split["border"]
+            question = (
+                split["float_feature_index"],
+                (math.floor(split["border"] * _GRID) + 0.5) / _GRID,
+            )
             questions[level, position] = numbered.setdefault(question, len(numbered))
         values = np.reshape(tree["leaf_values"], (-1, len(bias)))
         leaves[position, : len(values)] = scale * values
