@@ -40,7 +40,9 @@ class LostCells:
 
     def loss(self, lost: Tensor) -> Tensor:
         unknown = lost.double()
-        return unknown @ self.own_loss + self.filling.variance_left(self.slopes, unknown)
+        # onnxruntime mixes up rows in the product of a transposed matrix with a vector.
+        own = (unknown * self.own_loss).sum(1)
+        return own + self.filling.variance_left(self.slopes, unknown)
 
 
 @storable("ignorance")
@@ -66,7 +68,7 @@ class Ignorance:
         numbers, rest = x[:, : self.ends.shape[1]], x[:, self.ends.shape[1] :]
         beyond = torch.cat([self.ends[0] - numbers, numbers - self.ends[1]], 1)
         inside = numbers.clamp(self.ends[0], self.ends[1])
-        loss = beyond.where(beyond > 0, 0).square() @ self.end_loss
+        loss = (beyond.where(beyond > 0, 0).square() * self.end_loss).sum(1)
         return (torch.cat([inside, rest], 1) if rest.shape[1] else inside), loss
 
     def distance_loss(self, distance: Tensor) -> Tensor:
