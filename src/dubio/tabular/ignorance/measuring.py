@@ -37,7 +37,7 @@ _MAX_BASE_ROWS, _GRID, _RANK_ROWS = 16, 7, 3000
 _WILD_RANGES = 10  # Times as far from the centre as any training value.
 _END_STEP = 0.0625  # Ends are rounded outward to this many deviations, so they are no row's own.
 # Past its end, a column's slope may become any that it had inside, or change by this share.
-_SLOPE_CHANGE, _END_CAUTION = 0.5, 7.5
+_SLOPE_CHANGE, _END_CAUTION = 0.5, 5.0
 _MIN_END_LOSS, _MIN_OWN_LOSS = 0.005, 0.002  # A column that seemed useless might not be.
 _USUAL_SHARE, _MIN_USUAL_DISTANCE = 0.99, 0.5
 _MIN_SIGNAL = 0.02  # Of the outcomes' variance, or entropy.
