@@ -19,6 +19,7 @@ import dubio
 from dubio import likelihoods, metrics
 from dubio.files.writing import write_batches
 from dubio.tabular.methods import METHODS
+from dubio.tabular.problem import Rows
 
 MANY, ROWS = 100_000, 3000
 SHAPES = {
@@ -108,7 +109,7 @@ def estimators(options):
         calls = {
             "catboost": peer.predict_proba if classifies else peer.predict,
             "forward pass": lambda X, core=core, x=encoded: [
-                core.predict(rows) for rows in x[: len(X)].split(2048)
+                core.predict(Rows(rows)) for rows in x[: len(X)].split(2048)
             ],
             "predict": model.predict,
             "interval or set": model.predict_set if classifies else model.predict_interval,

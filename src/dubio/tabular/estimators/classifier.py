@@ -17,7 +17,7 @@ from dubio.predictive import ClassPredictive
 from dubio.storage import storable
 from dubio.tabular.estimators.base import ColumnChoice
 from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
-from dubio.tabular.members.given import Estimator
+from dubio.tabular.members.own.given import Estimator
 from dubio.tabular.targets.classes import ClassTarget
 
 

@@ -1,6 +1,6 @@
 """Everything that a `Regressor` or `Classifier` learns, and the way from cells to an answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from torch import Tensor
@@ -16,7 +16,7 @@ from dubio.tabular.features.layout import Layout
 from dubio.tabular.features.novelty import Novelty
 from dubio.tabular.features.words import Sparse, SparseColumns, Vocabulary
 from dubio.tabular.ignorance.record import Ignorance
-from dubio.tabular.members.given import GivenModel
+from dubio.tabular.members.own.given import GivenModel
 from dubio.tabular.pool import Pool
 from dubio.tabular.problem import Core, MemberScore, Rows
 from dubio.tabular.targets.classes import ClassTarget
@@ -44,10 +44,10 @@ class Fitted(Generic[Targets]):
     notes: list[str]
     profiles: list[Profile | None]
     members: list[MemberScore]
-    vocabularies: list[Vocabulary]
-    sparse_columns: SparseColumns | None
-    given: GivenModel | None
     holds_rows: bool
+    vocabularies: list[Vocabulary] = field(default_factory=list)
+    sparse_columns: SparseColumns | None = None
+    given: GivenModel | None = None
     ignorance: Ignorance | None = None
     sketch: RowSketch | None = None
     calibrated_by: str | None = None

@@ -20,7 +20,7 @@ from dubio.predictive.joining import joined
 from dubio.tabular.estimators.base import TableEstimator
 from dubio.tabular.estimators.fitted import Fitted, Targets
 from dubio.tabular.features.words import Sparse, as_sparse, words_of
-from dubio.tabular.members import given
+from dubio.tabular.members.own import given
 
 # Rows predicted at once: enough to hide Python's overhead, few enough to keep memory small.
 CHUNK_ROWS, _DOUBT_ROWS = 8192, 1024

@@ -23,7 +23,7 @@ from dubio.predictive.target_map import TargetMap
 from dubio.storage import storable
 from dubio.tabular.estimators.base import ColumnChoice
 from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
-from dubio.tabular.members.given import Estimator
+from dubio.tabular.members.own.given import Estimator
 from dubio.tabular.methods import METHODS
 from dubio.tabular.targets.kinds import (
     NOISE_SHAPES,

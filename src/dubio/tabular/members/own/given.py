@@ -19,8 +19,8 @@ from dubio.storage import storable
 from dubio.tabular import pool
 from dubio.tabular.members.anchored import Anchored
 from dubio.tabular.members.base import Candidate
-from dubio.tabular.members.probe import Probe
-from dubio.tabular.members.seen_rows import check_unseen
+from dubio.tabular.members.own.probe import Probe
+from dubio.tabular.members.own.seen_rows import check_unseen
 from dubio.tabular.problem import Problem, Rows, Trained
 
 # Anything with `fit` and `predict`, and whatever that takes as X. Neither has a common type.
@@ -127,14 +127,6 @@ def is_frozen(estimator: Estimator) -> bool:
     from sklearn.frozen import FrozenEstimator
 
     return isinstance(estimator, FrozenEstimator)
-
-
-def classifies(estimator: Estimator, *, default: bool) -> bool:
-    """`default` is for a model that does not say."""
-    from sklearn.utils import get_tags
-
-    kind = get_tags(estimator).estimator_type if hasattr(estimator, "__sklearn_tags__") else None
-    return default if kind is None else kind == "classifier"
 
 
 def unfrozen(estimator: Estimator) -> Estimator:
