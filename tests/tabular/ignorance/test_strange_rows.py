@@ -99,3 +99,12 @@ def test_predict_names_the_columns_of_strange_rows(command, house_model):
     assert command.remarks == [
         "dubio: 100 of 100 rows are unlike the training rows, mostly in 'area'"
     ]
+
+
+def test_a_few_gaps_in_training_do_not_excuse_an_empty_column():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1600, 2))
+    y = 2 * X[:, 0] + X[:, 1] + 0.5 * rng.normal(size=1600)
+    X[:15, 0] = X[600:, 0] = np.nan
+    model = dubio.Regressor().fit(X[:600], y[:600])
+    assert metrics.coverage(y[600:], model.predict_interval(X[600:])) > 0.87

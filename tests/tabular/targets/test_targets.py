@@ -7,6 +7,7 @@ from scipy import stats
 import dubio
 from dubio import metrics
 from dubio.tabular.targets import kinds as target
+from dubio.tabular.targets.sentinels import sentinels
 
 
 def test_counts_get_whole_intervals_above_zero():
@@ -106,3 +107,8 @@ def test_each_likelihood_comes_close_to_the_true_distribution(likelihood):
 def test_a_likelihood_refuses_outcomes_that_it_cannot_give(likelihood, message):
     with pytest.raises(ValueError, match=message):
         dubio.Regressor(likelihood=likelihood).fit(np.eye(9), np.arange(9) - 0.5)
+
+
+def test_a_code_beside_a_scale_is_a_sentinel_and_a_price_is_not():
+    assert sentinels(np.array([1.0, 2, 3, 4, 5] * 20 + [99, 99, -9])) == [99, -9]
+    assert sentinels(np.array([5.0, 7, 10, 12] * 20 + [99] * 3)) == []

@@ -149,7 +149,8 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         outliers: Tensor,
         found: list[str],
     ) -> Fitted[Targets]:
-        targets, rows = data.targets.calibrated(problem, trained), trained.rows
+        targets = data.targets.calibrated(problem, trained)
+        rows = trained.rows
         held_out, observed = targets.finish(trained.held_out), targets.observed(data.outcomes)
         conformal = Conformal.fit(held_out, observed[rows.numpy()], data.weight[rows]).unlinked()
         points = data.layout.coordinates(data.x)
@@ -160,6 +161,7 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
             *trained.notes,
             *found,
             *notes.on_outliers(data.table.frame.index[outliers.numpy()]),
+            *notes.on_ids(data.encoder),
             *notes.on_units(data.table.frame),
             *notes.on_weights(data.weight[rows]),
             *notes.on_leaks(problem, data.encoder, data.cells),

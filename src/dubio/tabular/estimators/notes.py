@@ -7,10 +7,11 @@ from torch import Tensor
 
 from dubio._base.checks import listed
 from dubio.files.numbers import mixed_units
+from dubio.tabular.features.columns import REPEATED_ID, Ignored
 from dubio.tabular.features.encoder import Encoder
 from dubio.tabular.problem import Problem
 
-_SAMPLE_ROWS, _MIN_ROWS = 2000, 30
+_SAMPLE_ROWS, _MIN_ROWS = 2000, 100
 _GIVES_AWAY = 0.998  # A rank correlation, or a share of the rows.
 _FEW_EFFECTIVE_ROWS, _EFFECTIVE_SHARE = 100, 0.2
 
@@ -24,6 +25,14 @@ def on_units(frame: pd.DataFrame) -> list[str]:
     mixed = {name: mixed_units(values) for name, values in frame.items()}
     note = "column {!r} mixes the units {}; convert it to one, and more of it can be used"
     return [note.format(name, listed(units)) for name, units in mixed.items() if units]
+
+
+def on_ids(encoder: Encoder) -> list[str]:
+    ignored = (column for column in encoder.columns if isinstance(column, Ignored))
+    note = (
+        "column {!r} was taken for an id; if later rows have the same ones, name it as categorical"
+    )
+    return [note.format(column.name) for column in ignored if column.reason == REPEATED_ID]
 
 
 def on_weights(weight: Tensor) -> list[str]:
@@ -44,13 +53,13 @@ def on_leaks(problem: Problem, encoder: Encoder, cells: Tensor) -> list[str]:
         return []
     some = slice(None, None, len(cells) // _SAMPLE_ROWS + 1)
     y = problem.y[some].reshape(len(problem.y[some]), -1)
-    note = "column {!r} alone gives the target away; leave it out unless it is known in advance"
-    notes = []
+    names = []
     for lead in encoder.leads:
         values = cells[some, lead.cell].nan_to_num(torch.inf)
         if any(_tells(values, own, problem.head.classifies, lead.position is None) for own in y.T):
-            notes.append(note.format(lead.column.name))
-    return notes
+            names.append(lead.column.name)
+    note = "column {} alone gives the target away; leave it out unless it is known in advance"
+    return [note.format(" or ".join(map(repr, names[:5])))] if names else []
 
 
 def _tells(values: Tensor, y: Tensor, classifies: bool, is_category: bool) -> bool:

@@ -126,13 +126,17 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
     def _without_sentinels(self, y: TableLike) -> tuple[TableLike, list[str]]:
         outcomes = self._read_outcomes(y)
         notes = []
-        for name, values in outcomes.items():
-            for code in sentinels(values.to_numpy()):
+        for (name, values), bounds in zip(
+            outcomes.items(), self._bounds_of(list(outcomes)), strict=True
+        ):
+            ends = () if bounds is None or isinstance(bounds, str) else np.ravel(bounds).tolist()
+            for code in (own for own in sentinels(values.to_numpy()) if own not in ends):
                 is_code = values == code
                 outcomes.loc[is_code, name] = np.nan
                 notes.append(
                     f"{name!r} is {code:.10g} in {is_code.sum():,} row(s), far beyond all others; "
-                    "that was taken for a code for no value, and those rows were left out"
+                    "that was taken for a code for no value, and those rows were left out. "
+                    "If it is real, make it one end of the bounds"
                 )
         return outcomes, notes
 

@@ -31,7 +31,7 @@ _FEW_VALUES, _SINGLE_SHARE = 10, 0.3
 _COMMON_SHARE, _COMMON_ROWS = 0.2, 5
 _RARE_ROWS, _RARE_SHARE = 10, 0.01
 REPEATED_ID = "an id whose rows are held out together"
-_ROWS_PER_KNOWN_UNIT = 20  # With fewer, a unit's own effect is learned too poorly to be of use.
+_ROWS_PER_KNOWN_UNIT = 10  # With fewer, a unit's own effect is learned too poorly to be of use.
 _DAY = 86_400.0
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 

@@ -34,6 +34,7 @@ Ask = Callable[[Variations], Predictive]
 # Rows that the model is asked about. More measure it more exactly, and take longer.
 _SAMPLE_ROWS, _SWAPPED_ROWS, _HURRIED_SHARE = 600, 3000, 0.25
 _MAX_BASE_ROWS, _GRID, _RANK_ROWS = 16, 7, 3000
+_MANY_GAPS = 50
 _WILD_RANGES = 10  # Times as far from the centre as any training value.
 _END_STEP = 0.0625  # Ends are rounded outward to this many deviations, so they are no row's own.
 # Past its end, a column's slope may become any that it had inside, or change by this share.
@@ -204,9 +205,13 @@ def _lost_cells(
     needs_value = torch.tensor([lead.needs_value for lead in leads])
     swaps = torch.stack([curve.swap_loss(curve.weights) for curve in curves])
     limits = torch.stack([centres - reach, centres + reach])
-    # Such a cell stays unknown, so that some members take it for rare.
+    # A few gaps teach what a gap means, but not how much is lost with it.
+    has_few_gaps = ~needs_value & (values.isnan().sum(0) < _MANY_GAPS)
     may_be_rare = [getattr(lead.column, "unknown", None) == "new or rare" for lead in leads]
-    quantiles = filling.quantiles.masked_fill(torch.tensor(may_be_rare)[:, None], math.nan)
+    # These cells count as lost, but stay unknown, so that members read them as in training.
+    stays_unknown = has_few_gaps | torch.tensor(may_be_rare)
+    quantiles = filling.quantiles.masked_fill(stays_unknown[:, None], math.nan)
+    needs_value |= has_few_gaps
     filling = replace(filling, quantiles=quantiles)
     return LostCells(positions, needs_value, limits, filling, 2 * swaps, slopes)
 
