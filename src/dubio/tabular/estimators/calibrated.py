@@ -150,7 +150,7 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         found: list[str],
     ) -> Fitted[Targets]:
         targets = data.targets.calibrated(problem, trained)
-        rows = trained.rows
+        rows: Tensor = trained.rows
         held_out, observed = targets.finish(trained.held_out), targets.observed(data.outcomes)
         conformal = Conformal.fit(held_out, observed[rows.numpy()], data.weight[rows]).unlinked()
         points = data.layout.coordinates(data.x)

@@ -129,7 +129,7 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         for (name, values), bounds in zip(
             outcomes.items(), self._bounds_of(list(outcomes)), strict=True
         ):
-            ends = () if bounds is None or isinstance(bounds, str) else np.ravel(bounds).tolist()
+            ends = bounds if isinstance(bounds, list | tuple) else ()
             for code in (own for own in sentinels(values.to_numpy()) if own not in ends):
                 is_code = values == code
                 outcomes.loc[is_code, name] = np.nan
