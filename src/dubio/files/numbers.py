@@ -119,14 +119,13 @@ def number_style(values: pd.Series, dialect: Dialect) -> NumberStyle | None:
     numeric = [text for text, hit in zip(bare, readable, strict=True) if hit]
     n_numeric = sum(text.casefold() not in GAPS_AMONG_NUMBERS for text in numeric)
     varied = n_numeric > _MANY_NUMBERS and readable.mean() >= _MOST
-    # A few values such as "2 years", "5 years" and "10+ years" are better read as categories.
     if units.has_several_currencies(sample) and not unit.name:
         return None
+    # A few values such as "2 years", "5 years" and "10+ years" are better read as categories.
     if unit.is_measure and not (readable.all() and (varied or not unit.others)):
         return None
-    if texts and not (
-        n_numeric and counts[readable].sum() >= (_MOST if varied else _NEARLY_ALL) * counts.sum()
-    ):
+    needed = (_MOST if varied else _NEARLY_ALL) * counts.sum()
+    if texts and not (n_numeric and counts[readable].sum() >= needed):
         return None
     if not unit.name:
         # Signs may be too rare for the sample, and a percentage among them too large.
