@@ -1,6 +1,8 @@
+import copy
+
 import pytest
 import torch
-from helpers import convolutional, houses, stripes
+from helpers import convolutional, houses, shop_sales, stripes
 from hypothesis import settings
 
 import dubio
@@ -51,3 +53,15 @@ def trained():
     model = dubio.Model(convolutional(), Categorical())
     dubio.fit(model, *stripes(300), steps=60)
     return model.network
+
+
+@pytest.fixture(scope="session")
+def _shop_model():
+    table, sales = shop_sales(330)
+    return dubio.Regressor().fit(table[:800], sales[:800]), table[800:], sales[800:]
+
+
+@pytest.fixture
+def shops(_shop_model):
+    """A model of 200 days, which a test may update, and the next 130 days' rows and sales."""
+    return copy.copy(_shop_model[0]), *_shop_model[1:]

@@ -57,3 +57,15 @@ def convolutional():
 def stripes(n):
     y = torch.arange(n) % 3
     return torch.eye(3).repeat_interleave(2, 1)[y, None, None] + 0.4 * torch.randn(n, 1, 6, 6), y
+
+
+def shop_sales(n_days, n_shops=4, seed=0):
+    """A daily panel that grows, with a weekend peak and a level that wanders in each shop."""
+    rng = np.random.default_rng(seed)
+    day, shop = np.divmod(np.arange(n_days * n_shops), n_shops)
+    dates = pd.Timestamp("2023-01-02") + pd.to_timedelta(day, "D")
+    table = pd.DataFrame({"date": dates, "shop": np.array(list("abcdefgh"))[shop]})
+    table["offer"] = rng.uniform(0, 1, len(day)).round(2)
+    wander = rng.normal(0, 0.15, (n_days, n_shops)).cumsum(0).ravel()
+    mean = 50 + 10 * shop + 0.1 * day + 8 * (day % 7 > 4) + 12 * table.offer + wander
+    return table, (mean + rng.normal(0, 2, len(day))).round(2).rename("sales")

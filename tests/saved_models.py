@@ -82,6 +82,11 @@ def new_mixed_rows():
     return table
 
 
+def new_later_rows():
+    table = new_mixed_rows()
+    return table.assign(sold=table.sold + pd.to_timedelta([0, 1000, 1200, 1400, 3000], "D"))
+
+
 def fit_mixed(estimator, outcome=lambda y: y, **guides):
     table, y = mixed_table(80)
     return estimator.fit(table, outcome(y), **guides)
@@ -128,6 +133,14 @@ def fit_sparse():
     return dubio.Classifier().fit(X, X.sum(1) > 5)
 
 
+def fit_updated(estimator, outcomes=None):
+    """Rows among the training dates and after them have both updated it."""
+    table, y = mixed_table(90, start=3333)
+    table["sold"] = table.sold + pd.Timedelta(days=100)
+    model = fit_mixed(estimator, *[outcomes] * bool(outcomes), groups="town")
+    return model.update(table, outcomes(y) if outcomes else y)
+
+
 def fit_repeated_values():
     X = (18 * scattered(1900, 1)).round()
     return dubio.Regressor(likelihood="normal").fit(X, X[:, 0] % 3 + scattered(1900, start=5000))
@@ -159,6 +172,11 @@ MIXED_ESTIMATORS = {
 }
 # Each has the function that fits it, and the rows that it is asked about.
 ESTIMATORS = {name: (fit, new_mixed_rows) for name, fit in MIXED_ESTIMATORS.items()} | {
+    "updated-regressor": (lambda: fit_updated(dubio.Regressor("dropout")), new_later_rows),
+    "updated-classifier": (
+        lambda: fit_updated(dubio.Classifier("dropout"), labels),
+        new_later_rows,
+    ),
     "neighbours": (fit_neighbours, lambda: 1.2 * scattered(5, 2, start=7777)),
     "wide": (fit_wide, lambda: 1.2 * scattered(5, 40, start=7777)),
     "sparse": (fit_sparse, lambda: sparse_rows(5, start=7777)),

@@ -30,6 +30,7 @@ from .predictive import ClassPredictive as ClassPredictive
 from .predictive import Predictive as Predictive
 from .predictive import RegressionPredictive as RegressionPredictive
 from .tabular.estimators.classifier import Classifier as Classifier
+from .tabular.estimators.evaluating import evaluate as evaluate
 from .tabular.estimators.plausibility import PlausibilityClassifier as PlausibilityClassifier
 from .tabular.estimators.regressor import Regressor as Regressor
 from .training import SAM as SAM

@@ -6,6 +6,8 @@ from typing import Literal
 import numpy as np
 import scipy
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
+from numpy.typing import ArrayLike
 
 from dubio import decisions, metrics
 from dubio._base.arrays import Floats, TensorLike
@@ -18,8 +20,10 @@ __all__ = [
     "bands",
     "coverage",
     "draws",
+    "forecast",
     "history",
     "novelty",
+    "over_time",
     "pit",
     "reliability",
     "risk_coverage",
@@ -28,6 +32,7 @@ __all__ = [
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 _BLUE, _SKY, _ORANGE, _GREY = "#0072B2", "#56B4E9", "#E69F00", "#555555"
+_FORECAST_POINTS = 200
 _MIN_ACCEPTED = 0.05  # The mean loss of a smaller share of rows is too noisy to draw.
 
 Points = tuple[TensorLike, TensorLike] | None
@@ -69,6 +74,61 @@ def draws(
     lines = ax.plot(_flat(x)[order], as_array(functions).T[order], color=_BLUE, alpha=0.3, lw=1)
     lines[0].set_label("posterior draws")
     return _finished(ax, data)
+
+
+def forecast(
+    times: ArrayLike,
+    means: TensorLike,
+    intervals: TensorLike | None = None,
+    outcomes: TensorLike | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """Forecasts `[N]` and their intervals `[N, 2]` along dates or numbers, beside the outcomes.
+
+    Rows of one time are averaged, and so are neighbours once there are over 200 times.
+    """
+    ax = _axes(ax, "", "outcome")
+    parts = _Stretches(times, _FORECAST_POINTS)
+    if intervals is not None:
+        lower, upper = map(parts.means, as_array(intervals).T)
+        ax.fill_between(parts.middles, lower, upper, color=_SKY, alpha=0.4, lw=0, label="interval")
+    if outcomes is not None:
+        ax.plot(parts.middles, parts.means(outcomes), ".", color=_GREY, ms=3, label="outcome")
+    ax.plot(parts.middles, parts.means(means), color=_BLUE, lw=1, label="forecast")
+    return _finished(parts.labelled(ax))
+
+
+def over_time(
+    times: ArrayLike, values: TensorLike, name: str, target: float, *, ax: Axes | None = None
+) -> Axes:
+    """The mean of some value for each row, such as being covered, in twelve stretches of time."""
+    ax = _axes(ax, "", name)
+    parts = _Stretches(times, 12)
+    ax.axhline(target, color=_GREY, ls="--", lw=1, label="aim")
+    ax.plot(parts.middles, parts.means(values), color=_BLUE, marker="o", label="observed")
+    return _finished(parts.labelled(ax))
+
+
+class _Stretches:
+    """Rows in at most `count` runs of time."""
+
+    def __init__(self, times: ArrayLike, count: int) -> None:
+        times = np.asarray(times)
+        times = times.astype("datetime64[s]") if times.dtype.kind in "OU" else times
+        distinct, ranks = np.unique(times, return_inverse=True)
+        count = min(count, len(distinct))
+        self.parts = ranks * count // len(distinct)
+        self.middles = distinct[((np.arange(count) + 0.5) * len(distinct) / count).astype(int)]
+
+    def means(self, values: TensorLike) -> Floats:
+        return np.bincount(self.parts, _flat(values)) / np.bincount(self.parts)
+
+    def labelled(self, ax: Axes) -> Axes:
+        if self.middles.dtype.kind == "M":
+            dates = ConciseDateFormatter(ax.xaxis.get_major_locator())  # type: ignore[no-untyped-call]
+            ax.xaxis.set_major_formatter(dates)
+        return ax
 
 
 def reliability(

@@ -23,6 +23,7 @@ def table(command):
     [
         (["--group", "Street"], {}, {"groups": "street"}, []),
         (["--time", "sold"], {}, {"time": "sold"}, []),
+        (["--time", "sold", "--group", "street"], {}, {"time": "sold", "groups": "street"}, []),
         (["--weight", "share"], {}, {"sample_weight": 1 + np.arange(90) % 4}, ["share"]),
         (["--bounds", "50:600"], {"bounds": (50, 600)}, {}, []),
         (["--bounds", "none"], {"bounds": None}, {}, []),
@@ -62,7 +63,6 @@ def test_the_task_can_be_named(target, task, kind, table, command):
     [
         (["--bounds", "0:100"], "outside bounds"),
         (["--bounds", "low"], "LOW:HIGH"),
-        (["--group", "street", "--time", "sold"], "not both"),
         (["--time", "town"], "'town' orders the rows"),
         (["--weight", "town"], "row 1 has"),
         (["--drop", "twon"], "did you mean 'town'"),

@@ -17,7 +17,7 @@ def test_the_held_out_crps_is_near_its_closed_form():
 def test_scores_over_batches_are_those_of_all_the_rows(house_model):
     table, price = houses(300, seed=1)
     predictive, y = house_model.predict_dist(table), price.to_numpy()
-    conformal = house_model.fitted_.conformal
+    conformal = house_model.fitted_.calibration
     parts = [slice(7), slice(7, None)]
     found = overall_scores(Assessment(predictive[rows], y[rows], conformal) for rows in parts)
     intervals = house_model.predict_interval(table)

@@ -21,6 +21,14 @@ FILES = sorted(SAVED.glob("*/*/*.dubio"))
 # These are facts, or say how a file is read. None of them is a choice that could be tuned.
 FIXED = {
     "_DAY",
+    "SECONDS_A_DAY",
+    "_DAYS_BEFORE_1970",
+    "WEEK",
+    "YEAR",
+    "CONSTANT",
+    "SIZE",
+    "SIGNAL",
+    "SPREAD",
     "_LOG_FLOOR",
     "_SCRAMBLE",
     "_SELU_FLOOR",

@@ -26,3 +26,15 @@ def chunk_slices(values: Tensor, size: int, axis: int = 0) -> list[slice]:
 def needed_for_any(mask: Tensor) -> bool:
     """Guards work that changes nothing where `mask` is False, and so may always be done."""
     return bool(mask.any())
+
+
+@overridable
+def rows_where(mask: Tensor) -> Tensor | slice:
+    """The rows that some work is for. A graph does it for all."""
+    return slice(None) if mask.all() else mask
+
+
+@overridable
+def merging_order(is_second: Tensor) -> Tensor:
+    """Where each row is, once the results for `rows_where` it is False and True are joined."""
+    return is_second.argsort(stable=True).argsort()

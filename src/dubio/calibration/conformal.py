@@ -7,7 +7,7 @@ scores covers it with probability at least k / (n + 1) (Vovk et al. 2005).
 
 import math
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from statistics import NormalDist
 from typing import Literal, Self
@@ -18,20 +18,28 @@ from torch import Tensor
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import check_choice, check_finite, check_level
 from dubio._base.chunks import needed_for_any
+from dubio.calibration.online.thresholds import TrackedThresholds
+from dubio.calibration.scores import (
+    MAX_PROBIT,
+    SIDES,
+    by_side,
+    class_scores,
+    likelier,
+    probit_of,
+    value_at,
+)
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
-from dubio.predictive.base import Values
-from dubio.predictive.families import normal_cdf
+from dubio.predictive.base import Values, leading
 from dubio.storage import storable
 
 Side = Literal["both", "lower", "upper"]
 # The group of each row, for coverage within every group.
 Groups = Iterable[Hashable] | None
+# What a threshold is for: a side, a class, or None for every class.
+Kind = str | int | None
 
-# Scores are probits of the predictive CDF. Past this one they grow linearly with the outcome, so
-# that a badly overconfident model still gets finite scores and its intervals can be repaired.
-_MAX_PROBIT = 4.0
 # A bound that equals a held-out outcome has to cover it, whatever the rounding.
-_MARGIN = 1e-8
+MARGIN = 1e-8
 
 
 @storable("conformal")
@@ -40,14 +48,16 @@ class Conformal:
     """Held-out scores and the weights of their rows.
 
     Scores are `[n]` for classes. For numbers they are `[n, ..., 2]`: how far down the lower bound
-    must go to cover the outcome, and how far up the upper one.
+    must go to cover the outcome, and how far up the upper one. Once outcomes have arrived,
+    `tracked` thresholds take over.
     """
 
     scores: Tensor
     weights: Tensor
     positions: Tensor | None = None
     groups: list[Hashable] | None = None
-    max_probit: float = _MAX_PROBIT
+    max_probit: float = MAX_PROBIT
+    tracked: TrackedThresholds | None = None
 
     @classmethod
     def fit(
@@ -62,13 +72,13 @@ class Conformal:
         positions = None
         if isinstance(predictive, ClassPredictive):
             positions = predictive.positions(y).cpu()
-            scores = _class_scores(predictive).cpu().gather(-1, positions[..., None])[..., 0]
+            scores = class_scores(predictive).cpu().gather(-1, positions[..., None])[..., 0]
         else:
             assert isinstance(predictive, RegressionPredictive)
             outcomes = predictive.outcomes(y)
             check_finite("y", outcomes)
             low, high = predictive.target_map.to(outcomes.device).preimage(outcomes)
-            scores = torch.stack([-_probit(predictive, high), _probit(predictive, low)], -1)
+            scores = torch.stack([-probit_of(predictive, high), probit_of(predictive, low)], -1)
         weights = torch.ones(len(scores)) if weights is None else weights
         groups = None if by is None else list(by)
         return cls(scores.cpu(), weights.double().cpu(), positions, groups)
@@ -90,11 +100,11 @@ class Conformal:
         self, predictive: Predictive[Values], level: float, side: Side = "both", by: Groups = None
     ) -> Tensor:
         """`[N, ..., 2]`. A one-sided interval's other end is infinite, or the target's bound."""
-        check_choice("side", side, ("both", "lower", "upper"))
+        check_choice("side", side, SIDES)
         if not isinstance(predictive, RegressionPredictive):
             raise TypeError("this model predicts classes: use predict_set, not predict_interval")
-        needed = self._for_rows(by, level, side).to(predictive.mixture.log_weights) + _MARGIN
-        needed = needed.expand(predictive.shape)
+        needed = self._for_rows(predictive, by, level, side).to(predictive.mixture.log_weights)
+        needed = (needed + MARGIN).expand(predictive.shape)
         if (guessed := predictive.guessed_share) is not None:
             # Where usual rows are all but exact, they ask for no width at all.
             nominal = NormalDist().inv_cdf((1 + level) / 2 if side == "both" else level)
@@ -102,7 +112,7 @@ class Conformal:
         endless = torch.full_like(needed, math.inf)
         down = endless if side == "upper" else needed
         up = endless if side == "lower" else needed
-        return _value_at(predictive, torch.stack([-down, up]), self.max_probit).movedim(0, -1)
+        return value_at(predictive, torch.stack([-down, up]), self.max_probit).movedim(0, -1)
 
     def label_set(
         self,
@@ -114,15 +124,17 @@ class Conformal:
         """`[N, K]` booleans. The likeliest class is always in."""
         if not isinstance(predictive, ClassPredictive):
             raise TypeError("this model predicts numbers: use predict_interval, not predict_set")
-        scores = _class_scores(predictive)
+        scores = class_scores(predictive)
         labels = range(scores.shape[-1]) if per_class else [None]
-        limits = torch.stack([self._for_rows(by, level, label) for label in labels], -1)
-        chosen = scores <= limits.to(scores) + _MARGIN
+        limits = torch.stack([self._for_rows(predictive, by, level, label) for label in labels], -1)
+        chosen = scores <= limits.to(scores) + MARGIN
         if predictive.is_guess is not None and needed_for_any(predictive.is_guess):
-            chosen = chosen | (predictive.is_guess[:, None] & _likeliest(predictive, level))
+            chosen = chosen | (predictive.is_guess[:, None] & (likelier(predictive) < level))
         return chosen.movedim(-1, predictive.class_axis)
 
-    def _for_rows(self, by: Groups, level: float, kind: str | int | None) -> Tensor:
+    def _for_rows(
+        self, predictive: Predictive[Values], by: Groups, level: float, kind: Kind
+    ) -> Tensor:
         check_level(level)
         if by is None:
             return self._threshold(level, kind, None)
@@ -135,20 +147,52 @@ class Conformal:
     def _thresholds(self) -> dict[Hashable, Tensor]:
         return {}
 
-    def _threshold(self, level: float, kind: str | int | None, group: Hashable) -> Tensor:
-        """`kind` is a side, a class, or None for every class."""
+    def _threshold(self, level: float, kind: Kind, group: Hashable) -> Tensor:
         if (level, kind, group) not in self._thresholds:
-            rows = slice(None) if group is None else self._rows_by_group.get(group, [])
-            scores, weights = self.scores[rows], self.weights[rows]
-            if kind == "both":
-                scores = scores.amax(-1).clamp(min=0)
-            elif isinstance(kind, str):
-                scores = scores[..., ("lower", "upper").index(kind)]
-            elif kind is not None:
-                assert self.positions is not None
-                weights = weights * (self.positions[rows] == kind)
-            self._thresholds[level, kind, group] = conformal_quantile(scores, weights, level)
+            if self.tracked is None:
+                found = conformal_quantile(*self._scores_of(kind, group), level)
+            else:
+                found = self._tracked_threshold(self.tracked.at(level), level, kind, group)
+            self._thresholds[level, kind, group] = found
         return self._thresholds[level, kind, group]
+
+    def _tracked_threshold(
+        self, every: Tensor, level: float, kind: Kind, group: Hashable
+    ) -> Tensor:
+        """`every` has each target's sides, or all classes and then each."""
+        if isinstance(kind, str):
+            found = every.view(*self.scores.shape[1:-1], len(SIDES))[..., SIDES.index(kind)]
+        else:
+            found = every[0 if kind is None else kind + 1]
+        if group is not None:  # A group keeps its distance from all rows.
+            levels = found.new_tensor([level])
+            found = found + self.finite_quantiles(kind, group, levels)[0]
+            found = found - self.finite_quantiles(kind, None, levels)[0]
+        return found if kind in SIDES[1:] else found.clamp(min=0)
+
+    def _scores_of(self, kind: Kind, group: Hashable) -> tuple[Tensor, Tensor]:
+        """And their weights."""
+        rows = slice(None) if group is None else self._rows_by_group.get(group, [])
+        scores, weights = self.scores[rows], self.weights[rows]
+        if isinstance(kind, str):
+            return by_side(scores)[..., SIDES.index(kind)], weights
+        if kind is None:
+            return scores, weights
+        assert self.positions is not None
+        return scores, weights * (self.positions[rows] == kind)
+
+    def finite_quantiles(self, kind: Kind, group: Hashable, levels: Tensor) -> Tensor:
+        """`[levels, ...]`. Where the scores are too few, the model's own confidence goes on."""
+        scores, weights = self._scores_of(kind, group)
+        found = conformal_quantile(scores, weights, levels)
+        if not isinstance(kind, str):
+            nominal = -(1 - levels).log()
+        else:
+            nominal = leading(
+                torch.special.ndtri((1 + levels) / 2 if kind == "both" else levels), found
+            )
+        largest = found.nan_to_num(posinf=-math.inf).amax(0)
+        return found.where(found < math.inf, nominal.maximum(largest)).clamp(min=-self.max_probit)
 
     @cached_property
     def _rows_by_group(self) -> dict[Hashable, list[int]]:
@@ -158,53 +202,39 @@ class Conformal:
         return rows
 
 
-def conformal_quantile(scores: Tensor, weights: Tensor, level: float) -> Tensor:
-    """With equal weights, the score of rank ceil((n + 1) level); infinite past n."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WithForecasts(Conformal):
+    """Rows that are later than training have their own thresholds."""
+
+    of_forecasts: Conformal
+
+    @classmethod
+    def of(cls, usual: Conformal, of_forecasts: Conformal) -> Self:
+        own = {field.name: getattr(usual, field.name) for field in fields(usual)}
+        return cls(**own, of_forecasts=of_forecasts)
+
+    def _for_rows(
+        self, predictive: Predictive[Values], by: Groups, level: float, kind: Kind
+    ) -> Tensor:
+        by = None if by is None else list(by)
+        usual = super()._for_rows(predictive, by, level, kind)
+        if predictive.is_forecast is None:
+            return usual
+        is_forecast = predictive.is_forecast.reshape(-1, *[1] * (self.scores.ndim - 2))
+        return self.of_forecasts._for_rows(predictive, by, level, kind).where(is_forecast, usual)
+
+
+def conformal_quantile(scores: Tensor, weights: Tensor, level: Tensor | float) -> Tensor:
+    """With equal weights, the score of rank ceil((n + 1) level); infinite past n.
+
+    Several levels give a leading axis.
+    """
     ordered, order = scores.sort(0)
     total = weights.sum()
     new_row = weights.square().sum() / total if total else 1
     # Without the allowance, 10 * 0.9 = 9.000000000000002 would ask for rank 10.
-    rank = (weights[order].cumsum(0) < level * (total + new_row) * (1 - 1e-12)).sum(0, keepdim=True)
-    return torch.cat([ordered, ordered.new_full((1, *ordered.shape[1:]), math.inf)]).gather(
-        0, rank
-    )[0]
-
-
-def _class_scores(predictive: ClassPredictive[Values]) -> Tensor:
-    """-log p (Sadinle et al. 2019), but zero for the likeliest class, which is in every set."""
-    probs = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
-    return (-probs.log()).scatter(-1, probs.argmax(-1, keepdim=True), 0.0)
-
-
-def _likeliest(predictive: ClassPredictive[Values], level: float) -> Tensor:
-    """The fewest classes whose probabilities reach the level."""
-    ordered, order = predictive.as_tensors().probs.sort(-1, descending=True)
-    before = ordered.cumsum(-1) - ordered
-    return torch.zeros_like(before).scatter(-1, order, before) < level
-
-
-def _tail_slope(predictive: RegressionPredictive[Values]) -> Tensor:
-    return predictive.mixture.variance().sqrt()
-
-
-def _probit(predictive: RegressionPredictive[Values], z: Tensor) -> Tensor:
-    cdf = predictive.latent_cdf(z)
-    probit: Tensor = torch.special.ndtri(cdf)
-    for limit in z.new_tensor([-_MAX_PROBIT, _MAX_PROBIT]):
-        beyond = (cdf - normal_cdf(limit)) * limit > 0
-        rows = beyond[..., None].flatten(1).any(1)
-        far = predictive[rows]
-        extended = limit + (z[rows] - far.latent_quantiles(limit[None])[0]) / _tail_slope(far)
-        probit[rows] = extended.where(beyond[rows], probit[rows])
-    return probit
-
-
-def _value_at(
-    predictive: RegressionPredictive[Values], probits: Tensor, max_probit: float
-) -> Tensor:
-    """The inverse of `_probit`, in the target's units, for probits `[Q, N, ...]`."""
-    inner = probits.clamp(-max_probit, max_probit)
-    z = predictive.latent_quantiles(inner)
-    if needed_for_any(probits != inner):
-        z = z + (probits - inner) * _tail_slope(predictive)
-    return predictive.target_map.to(z.device)(z)
+    needed = torch.as_tensor(level, dtype=torch.float64) * (total + new_row) * (1 - 1e-12)
+    reached = weights[order].cumsum(0)
+    ranks = torch.stack([(reached < own).sum(0) for own in needed.reshape(-1)])
+    padded = torch.cat([ordered, ordered.new_full((1, *ordered.shape[1:]), math.inf)])
+    return padded.gather(0, ranks).reshape((*needed.shape, *ordered.shape[1:]))

@@ -35,16 +35,28 @@ class RowSketch:
         counters = torch.from_numpy(np.bincount(places, signs, size)).short()
         return cls(counters, float(counts[counts > 1].sum() / len(hashes)))
 
-    def check_fresh(self, hashes: NDArray[np.uint64]) -> None:
+    def training_share(self, hashes: NDArray[np.uint64]) -> float:
+        """The share of these rows that are training rows, or zero if chance could explain it."""
         places, signs = _places_and_signs(np.unique(hashes), len(self.counters))
         counters = self.counters.double().numpy()
-        share = np.mean(counters[places] * signs)
+        share = float(np.mean(counters[places] * signs))
         error = np.sqrt(np.mean(counters**2) / len(signs))
-        if share > self.repeat_share + max(_MARGIN, _STANDARD_ERRORS * error):
+        return (
+            min(share, 1)
+            if share > self.repeat_share + max(_MARGIN, _STANDARD_ERRORS * error)
+            else 0
+        )
+
+    def check_fresh(self, hashes: NDArray[np.uint64], purpose: str) -> None:
+        if share := self.training_share(hashes):
             raise ValueError(
-                f"about {min(share, 1):.0%} of these rows are training rows, on which the model "
-                "errs too little; calibrate on rows that it has not seen"
+                f"about {share:.0%} of these rows are training rows, on which the model errs too "
+                f"little; {purpose} rows that it has not seen"
             )
+
+
+def labelled_hashes(cells: Tensor, outcomes: Tensor) -> NDArray[np.uint64]:
+    return row_hashes(torch.cat([cells.float(), outcomes.reshape(len(cells), -1).float()], 1))
 
 
 def row_hashes(values: Tensor) -> NDArray[np.uint64]:

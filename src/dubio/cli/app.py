@@ -41,7 +41,7 @@ TaskOption = Annotated[Task, Option(help="Predict a number or a class.")]
 Drop = Annotated[list[str] | None, Option(help="A column to leave out. May repeat.")]
 Categorical = Annotated[list[str] | None, Option(help="A column of categories. May repeat.")]
 Group = Annotated[str | None, Option(help="A column whose equal values are held out together.")]
-Time = Annotated[str | None, Option(help="A column that orders the rows; later ones are held out.")]
+Time = Annotated[str | None, Option(help="The column that orders the rows, if it is not found.")]
 Missing = Annotated[list[str] | None, Option(help="A value that stands for a gap. May repeat.")]
 Decimal = Annotated[str | None, Option(help="The decimal mark, if the numbers leave it open.")]
 DayFirst = Annotated[
@@ -55,6 +55,7 @@ NoHeader = Annotated[bool, Option("--no-header", help="No row holds names: use x
 Device = Annotated[str, Option(help="Where to train, such as cuda.")]
 TimeLimit = Annotated[float | None, Option(help="Seconds to fit in, roughly.")]
 Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to work on.")]
+OutputModel = Annotated[Path, Option("--output", "-o", help="Where to write the model.")]
 OutputTable = Annotated[Path, Option("--output", "-o", help="CSV, TSV, Parquet, xlsx or JSON.")]
 Method = Annotated[
     str, Option(help=f"Such as {_METHODS}; for classes, {' or '.join(_PLAUSIBILITY)}.")
@@ -75,7 +76,7 @@ def root(version: Annotated[bool, Option("--version", help="Show the version.")]
 def fit(
     data: Data,
     target: Target,
-    output: Annotated[Path, Option("--output", "-o", help="Where to write the model.")],
+    output: OutputModel,
     task: TaskOption = Task.auto,
     method: Method = "ensemble",
     likelihood: Noise = "auto",
@@ -152,16 +153,52 @@ def evaluate(
     header: Header = None,
     no_header: NoHeader = False,
 ) -> None:
-    """Score a model on rows whose outcomes are known."""
-    from dubio.cli import evaluating, paths
+    """Score a model on new rows. With no outcomes, show drift and the scores to expect."""
+    from dubio.cli import evaluating, outcomes, paths
 
     if report is not None:
         paths.check_output(report, data, model)
     dialect = _dialect(decimal, sheet, header, no_header)
-    scores = evaluating.score_file(
-        paths.open_model(model), data, level, report, dialect, show or []
-    )
-    evaluating.print_scores(scores, json)
+    opened = outcomes.calibrated(paths.open_model(model), "score")
+    scores, verdicts = evaluating.score_file(opened, data, level, report, dialect, show or [])
+    evaluating.print_scores(scores, verdicts, json)
+
+
+@app.command()
+def update(
+    model: ModelFile,
+    data: Data,
+    output: OutputModel,
+    decimal: Decimal = None,
+    sheet: Sheet = None,
+    header: Header = None,
+    no_header: NoHeader = False,
+) -> None:
+    """Learn from outcomes that have arrived, without training again."""
+    from dubio.cli import outcomes, paths
+
+    paths.check_output(output, data)
+    opened = outcomes.calibrated(paths.open_model(model), "update")
+    outcomes.update_file(opened, data, output, _dialect(decimal, sheet, header, no_header))
+
+
+@app.command()
+def calibrate(
+    model: ModelFile,
+    data: Data,
+    output: OutputModel,
+    by: Annotated[str | None, Option(help="A column whose groups should each be covered.")] = None,
+    decimal: Decimal = None,
+    sheet: Sheet = None,
+    header: Header = None,
+    no_header: NoHeader = False,
+) -> None:
+    """Base intervals and sets on fresh rows, which guarantees their coverage."""
+    from dubio.cli import outcomes, paths
+
+    paths.check_output(output, data)
+    opened = outcomes.calibrated(paths.open_model(model), "calibrate")
+    outcomes.calibrate_file(opened, data, output, by, _dialect(decimal, sheet, header, no_header))
 
 
 @app.command()

@@ -13,11 +13,11 @@ from dubio._base.arrays import Positions
 from dubio._base.checks import as_tensor, check_choice, check_level
 from dubio.cli.cluster import connect
 from dubio.cli.display import show
-from dubio.cli.evaluating import assess
 from dubio.cli.training_table import TrainingTable
 from dubio.evaluation.scores import overall_scores
 from dubio.files.dates import timestamps
 from dubio.files.table import as_targets
+from dubio.tabular.estimators.evaluating import assess
 from dubio.tabular.folds import Folds
 from dubio.tabular.methods import METHODS
 

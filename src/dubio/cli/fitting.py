@@ -36,6 +36,8 @@ def print_summary(model: AnyEstimator, output: Path, warnings: list[str]) -> Non
     rows = model.rows_
     left_out = f", {rows['left out']:,} left out for having no target or weight"
     say(f"Rows: {rows['used']:,} used{left_out if rows['left out'] else ''}")
+    if time := getattr(model, "time_", None):
+        say(f"Time: {time}. Later rows are forecasts.")
     say()
     by_kind = defaultdict(list)
     for name, kind in model.columns_.items():
@@ -44,8 +46,13 @@ def print_summary(model: AnyEstimator, output: Path, warnings: list[str]) -> Non
     say()
     if hasattr(model, "held_out_"):
         header = [f"on {rows['held out']:,} held-out rows", "model", "constant baseline"]
-        show(header, [(name, *pair) for name, pair in model.held_out_.items()])
-        say()
+        tables = {header[0]: model.held_out_, "in backtests of forecasts": model.backtest_}
+        if model.held_out_ == model.backtest_:
+            del tables[header[0]]
+        for title, scores in tables.items():
+            if scores:
+                show([title, *header[1:]], [(name, *pair) for name, pair in scores.items()])
+                say()
         if len(model.members_) > 1:
             show(["member", "weight", "held-out score"], model.members_.itertuples())
             say()

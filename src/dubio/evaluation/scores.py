@@ -62,6 +62,13 @@ class Assessment:
         return (predictive.mean - predictive.outcomes(self.y)).abs()
 
     @property
+    def proper_score(self) -> tuple[str, float]:
+        """Its name, as a fit's own scores have it, and its value."""
+        if isinstance(self.predictive, ClassPredictive):
+            return "log loss", self.scorers["log_loss"]()
+        return "CRPS", self.scorers["crps"]()
+
+    @property
     def scorers(self) -> dict[str, Callable[[], float]]:
         """Each gives a mean over the rows, and is only worked out if it is called."""
         predictive, y = self.predictive, self.y

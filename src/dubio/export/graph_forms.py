@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dubio._base.chunks import chunk_slices, needed_for_any
+from dubio._base.chunks import chunk_slices, merging_order, needed_for_any, rows_where
 from dubio._base.neighbours import nearest
 from dubio.predictive.families import Family, normal_cdf
 from dubio.predictive.mixture import solve_quantiles
@@ -41,6 +41,10 @@ def _solve_quantiles(
 _FORMS: dict[object, Callable[..., object]] = {
     chunk_slices: lambda values, size, axis=0: [slice(None)],
     needed_for_any: lambda mask: True,
+    rows_where: lambda mask: slice(None),
+    merging_order: lambda mask: (
+        torch.arange(mask.shape[0]) + mask.long() * torch.ones_like(mask).sum()
+    ),
     nearest: _nearest,
     solve_quantiles: _solve_quantiles,
     torch.searchsorted: lambda edges, values: (

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +17,8 @@ from dubio.predictive import ClassPredictive, RegressionPredictive
 from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
-from dubio.tabular.features.columns import Date, Ignored, Number, Text
+from dubio.tabular.features.columns import Category, Date, Ignored, Number, Text
+from dubio.tabular.fitting.inputs import Inputs
 from dubio.tabular.networks.network import FrozenNetwork
 from dubio.tabular.processes import GaussianProcesses
 
@@ -41,7 +43,7 @@ def export_onnx(model: AnyEstimator, path: PathLike, *, level: float = 0.9) -> N
         raise ValueError("a model fitted with estimator= cannot be exported")
     if model.fitted_.sparse_columns is not None:
         raise ValueError("a model fitted on a wide sparse matrix cannot be exported")
-    if any(isinstance(part, GaussianProcesses) for part in _parts(model.fitted_.core)):
+    if any(isinstance(part, GaussianProcesses) for part in _parts(model.fitted_)):
         raise ValueError("its pool has a GP, which cannot be exported; refit without keep_rows")
     if (by := model.fitted_.calibrated_by) is not None:
         raise ValueError(f"a graph cannot calibrate by {by!r}; calibrate again without by=")
@@ -72,11 +74,14 @@ def _parts(record: object) -> Iterator[object]:
 
 
 def _traced(graph: nn.Module, n_columns: int) -> torch.onnx.ONNXProgram:
+    from dubio.export.rewriting import simplify
+
     example = torch.zeros(3, n_columns, dtype=torch.float64)
     shapes = ({0: torch.export.Dim("rows")},)
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             graph.eval()(example)  # Fills the caches, whose values the trace takes as constants.
@@ -86,11 +91,14 @@ def _traced(graph: nn.Module, n_columns: int) -> torch.onnx.ONNXProgram:
                 input_names=["input"],
                 dynamic_shapes=shapes,
                 opset_version=_OPSET,
+                optimize=False,
                 verbose=False,
             )
+            assert program is not None
+            simplify(program)
     finally:
-        logger.setLevel(level)
-    assert program is not None
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
     return program
 
 
@@ -100,19 +108,47 @@ class _Graph(nn.Module):
     def __init__(self, model: Classifier | Regressor, level: float) -> None:
         super().__init__()
         self.fitted, self.level = model.fitted_, level
-        parts = _parts(self.fitted.core)
+        sources = (
+            {}
+            if self.fitted.timeline is None
+            else {s.name: s for s in self.fitted.timeline.sources}
+        )
+        self.level_stamps = {
+            column.name: sources[column.name].parse(pd.Series(column.levels, dtype=object)).tolist()
+            for column in self.fitted.encoder.columns
+            if isinstance(column, Category) and column.name in sources
+        }
+        parts = _parts(self.fitted)
         self.networks = nn.ModuleList(p.module for p in parts if isinstance(p, FrozenNetwork))
 
     def forward(self, table: Tensor) -> tuple[Tensor, ...]:
-        conformal = self.fitted.conformal
+        conformal = self.fitted.calibration
         with GraphForms():
-            predictive = self.fitted.predict(self._cells(table))
+            predictive = self.fitted.predict(Inputs(self._cells(table), stamps=self._stamps(table)))
             if isinstance(predictive, ClassPredictive):
                 sets = conformal.label_set(predictive, self.level)
                 return predictive.probs, predictive.aleatoric, predictive.epistemic, sets
             assert isinstance(predictive, RegressionPredictive)
             interval = conformal.interval(predictive, self.level)
             return predictive.mean, predictive.aleatoric_std, predictive.epistemic_std, interval
+
+    def _stamps(self, table: Tensor) -> Tensor | None:
+        """A category's levels are read here, once. A graph is not given an ignored column."""
+        if self.fitted.timeline is None:
+            return None
+        columns = self.fitted.encoder.columns
+        names = [column.name for column in columns]
+        stamps = []
+        for source in self.fitted.timeline.sources:
+            place = names.index(source.name)
+            column, values = columns[place], table[:, place]
+            if isinstance(column, Category):
+                known = table.new_tensor([*self.level_stamps[source.name], torch.nan])
+                values = known[values.where(values < len(known) - 1, len(known) - 1).long()]
+            stamps.append(
+                torch.full_like(values, torch.nan) if isinstance(column, Ignored) else values
+            )
+        return torch.stack(stamps, 1)
 
     def _cells(self, table: Tensor) -> Tensor:
         """Runs of plain columns go through whole, or a wide table would make a huge graph."""

@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 
 import numpy as np
-import onnxscript  # noqa: F401  torch's exporter needs it, and would say so less plainly
 import pandas as pd
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.helper import make_node
+from onnxscript import optimizer
+from torch.onnx import ONNXProgram
 
 from dubio.tabular.features.columns import Category, Column, Ignored, Number
 
 # onnxruntime has these in float32 alone. Their inputs are of order one, so little is lost.
 _SINGLE_ONLY = {"Asinh", "Cos", "Erf", "Sin", "Sinh", "Softplus"}
+
+
+def simplify(program: ONNXProgram) -> None:
+    """The exporter's own search for patterns takes as long as the rest, and runtimes repeat it."""
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
 
 
 def finish(

@@ -28,9 +28,11 @@ class Predictive(ABC, Generic[Values]):
     """S opinions about each of N rows, mixed into one distribution.
 
     Sums run in float64. Results come back as tensors of `dtype`, or as arrays if it is None.
+    `is_forecast` marks the rows of a dated table that are later than its training rows.
     """
 
     dtype: torch.dtype | None = torch.float64
+    is_forecast: Tensor | None = None
 
     @property
     @abstractmethod
@@ -92,6 +94,11 @@ class Predictive(ABC, Generic[Values]):
 
     @abstractmethod
     def _take(self, rows: slice | Tensor) -> Self: ...
+
+    def _marks_at(self, rows: slice | Tensor, *names: str) -> dict[str, Any]:
+        """These optional fields, and `is_forecast`, which have one entry for each row."""
+        marks = {name: getattr(self, name) for name in (*names, "is_forecast")}
+        return {name: values[rows] for name, values in marks.items() if values is not None}
 
     def __getitem__(self, rows: Selection) -> Self:
         """Rows chosen by position, slice or mask. The row axis stays, even for one row."""

@@ -118,10 +118,8 @@ class ClassPredictive(Predictive[Values]):
         return self.logits.shape[1]
 
     def _take(self, rows: slice | Tensor) -> Self:
-        taken = replace(self, logits=self.logits[:, rows])
-        if self.unexplained is None or self.is_guess is None:
-            return taken
-        return replace(taken, unexplained=self.unexplained[rows], is_guess=self.is_guess[rows])
+        marks = self._marks_at(rows, "unexplained", "is_guess")
+        return replace(self, logits=self.logits[:, rows], **marks)
 
     def __repr__(self) -> str:
         typical = self._typical("aleatoric", "epistemic")

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from dubio._base.chunks import needed_for_any, rows_where
 from dubio.predictive.base import Predictive
 from dubio.predictive.classification import ClassPredictive
 from dubio.predictive.mixture import Mixture
@@ -16,15 +18,19 @@ _Same = TypeVar("_Same")
 
 
 def joined(parts: Sequence[Predictive]) -> Predictive:
-    """One model's predictions of successive rows."""
+    """Predictions of successive rows."""
     first = parts[0]
     if len(parts) == 1:
         return first
+    marks = [part.is_forecast for part in parts if part.is_forecast is not None]
+    parts = _with_same_opinions(parts)
+    first = replace(parts[0], is_forecast=torch.cat(marks) if marks else None)
     if isinstance(first, ClassPredictive):
-        return _joined_classes(_like(first, parts))
+        return _joined_classes([first, *_like(first, parts[1:])])
     assert isinstance(first, RegressionPredictive)
     own = _like(first, parts)
-    mixture = _concatenated([part.mixture for part in own], axis=2)
+    n_components = max(part.mixture.log_weights.shape[1] for part in own)
+    mixture = _concatenated([_with_components(part.mixture, n_components) for part in own], axis=2)
     epistemic = torch.cat([_or_zeros(part.epistemic_share, part) for part in own])
     guessed = torch.cat([_or_zeros(part.guessed_share, part) for part in own])
     return replace(first, mixture=mixture, epistemic_share=epistemic, guessed_share=guessed)
@@ -55,13 +61,49 @@ def pooled(parts: Sequence[Predictive], weights: Sequence[float]) -> Predictive:
     return RegressionPredictive(mixture, epistemic_share=share)
 
 
+def _with_same_opinions(parts: Sequence[Predictive]) -> Sequence[Predictive]:
+    """The same distributions. Opinions are split until every part's have the same weights."""
+    weights = [_weights_of(part) for part in parts]
+    first = weights[0]
+    if not any(len(own) != len(first) or needed_for_any(own != first) for own in weights[1:]):
+        return parts
+    edges = [own.cumsum(0) for own in weights]
+    cuts = torch.cat([first[:1] * 0, *edges]).sort().values
+    widths, middles = cuts[1:] - cuts[:-1], (cuts[1:] + cuts[:-1]) / 2
+    kept = rows_where(widths > 1e-12)
+    shared, middles = widths[kept], middles[kept]
+    split: list[Predictive] = []
+    for part, own in zip(parts, edges, strict=True):
+        opinions = (middles[:, None] > own).sum(1).clamp(max=len(own) - 1)
+        if isinstance(part, ClassPredictive):
+            split.append(replace(part, logits=part.logits[opinions], opinion_weights=shared))
+        else:
+            assert isinstance(part, RegressionPredictive)
+            mixture = part.mixture.apply(itemgetter(opinions))
+            split.append(replace(part, mixture=replace(mixture, opinion_weights=shared)))
+    return split
+
+
+def _weights_of(part: Predictive) -> Tensor:
+    if isinstance(part, ClassPredictive):
+        count, weights = len(part.logits), part.opinion_weights
+    else:
+        assert isinstance(part, RegressionPredictive)
+        count, weights = len(part.mixture.log_weights), part.mixture.opinion_weights
+    return torch.full([count], 1 / count, dtype=torch.float64) if weights is None else weights
+
+
 def _joined_classes(parts: Sequence[ClassPredictive]) -> ClassPredictive:
     def or_zeros(values: Tensor | None, part: ClassPredictive) -> Tensor:
-        return torch.zeros(len(part), dtype=torch.float64) if values is None else values
+        return (
+            torch.zeros_like(part.logits[0, :, 0], dtype=torch.float64)
+            if values is None
+            else values
+        )
 
     return replace(
         parts[0],
-        logits=torch.cat([part.logits for part in parts], 1),
+        logits=torch.cat([part.logits.double() for part in parts], 1),
         unexplained=torch.cat([or_zeros(part.unexplained, part) for part in parts]),
         is_guess=torch.cat([or_zeros(part.is_guess, part).bool() for part in parts]),
     )

@@ -120,7 +120,7 @@ class Mixture:
         family = drawn.components.apply(lambda values: values.gather(1, part)[:, 0])
         return family.at_probit(torch.empty_like(family.mean).normal_(generator=generator))
 
-    def adjusted(self, *, noise: Tensor | float = 1.0, disagreement: float = 1.0) -> Self:
+    def adjusted(self, *, noise: Tensor | float = 1.0, disagreement: Tensor | float = 1.0) -> Self:
         """With the spread within each opinion, and that between opinions, multiplied."""
         family = self.components
         assert isinstance(family, Symmetric)

@@ -192,10 +192,8 @@ class RegressionPredictive(Predictive[Values]):
         return self.shape[0]
 
     def _take(self, rows: slice | Tensor) -> Self:
-        share = None if self.epistemic_share is None else self.epistemic_share[rows]
-        guessed = None if self.guessed_share is None else self.guessed_share[rows]
-        mixture = self._mixture_at(rows)
-        return replace(self, mixture=mixture, epistemic_share=share, guessed_share=guessed)
+        marks = self._marks_at(rows, "epistemic_share", "guessed_share")
+        return replace(self, mixture=self._mixture_at(rows), **marks)
 
     def __repr__(self) -> str:
         opinions = len(self.mixture.log_weights)

@@ -17,6 +17,8 @@ _FOLDS = 5
 _LARGE_ROWS, _LARGE_UNITS, _LARGE_PARTS, _LARGE_FOLDS = 5000, 100, 8, 4
 _MAX_FOLD_ROWS = 10_000
 _BLOCKS_PER_PART = 4
+_STRETCHES_PER_PART = 8
+_PANEL_SHARE = 0.75  # Of the rows, in groups that go on into the later half of the time.
 _HURRIED_FOLDS = 2
 
 
@@ -61,6 +63,18 @@ class Folds:
             raise ValueError("time needs at least two different values, with rows at each")
         return cls(parts, parts, int(parts.max()), ordered=True)
 
+    @classmethod
+    def in_stretches(cls, times: Tensor) -> Self:
+        """Stretches of ordered `times` are dealt out at random, and every row is scored."""
+        count = _LARGE_FOLDS if len(times) >= _LARGE_ROWS else _FOLDS
+        earlier = torch.searchsorted(times, times)
+        blocks = (earlier * count * _STRETCHES_PER_PART // len(times)).unique(return_inverse=True)[
+            1
+        ]
+        # Each run of stretches is dealt anew, so that no fold gets the same season every year.
+        dealt = torch.rand(_STRETCHES_PER_PART, min(count, int(blocks.max()) + 1)).argsort(1)
+        return cls(dealt.flatten()[blocks], blocks, dealt.shape[1])
+
     @property
     def rows(self) -> Tensor:
         """The scored rows, fold by fold."""
@@ -87,6 +101,14 @@ class Folds:
 
     def scored(self, fold: int) -> Tensor:
         return (self.parts == fold).nonzero()[:, 0]
+
+
+def with_groups_whole(times: Tensor, groups: pd.Series) -> Tensor:
+    """Each row at its group's last time, unless the groups run side by side as a panel's do."""
+    labels = as_tensor(pd.factorize(groups, use_na_sentinel=False)[0])
+    last = times.new_zeros(len(times)).scatter_reduce(0, labels, times, "amax", include_self=False)
+    is_panel = (last[labels] > times.median()).double().mean() > _PANEL_SHARE
+    return times if is_panel or len(last[labels].unique()) < 2 else last[labels]
 
 
 def related_rows(x: Tensor, y: Tensor, groups: pd.Series | None, *, discrete: bool) -> Tensor:

@@ -21,6 +21,8 @@ from dubio.tabular.folds import Folds
 if TYPE_CHECKING:
     from dubio.tabular.pool import Pool
 
+_FORECAST_EFFORT = 0.5  # With the time left out, there is less to learn.
+
 
 @storable("head")
 @dataclass(frozen=True, eq=False)
@@ -78,7 +80,8 @@ class Problem:
 
     `spans` (`[N, ..., 2]`) is what is really known of each target; None for classes. `words` holds
     any inputs that are too many for `x`, and `keep_rows` is the leave to store rows.
-    `error_to_beat` is the least `first_fold_error` of the members so far.
+    `error_to_beat` is the least `first_fold_error` of the members so far. A problem that
+    `forecasts` is a dated table's second, with the time left out.
     """
 
     x: Tensor
@@ -94,6 +97,7 @@ class Problem:
     words: Sparse | None = None
     keep_rows: bool = False
     error_to_beat: float = math.inf
+    forecasts: bool = False
 
     def __len__(self) -> int:
         return len(self.x)
@@ -112,6 +116,11 @@ class Problem:
         spans = None if self.spans is None else self.spans[rows]
         own = {"x": self.x[rows], "y": self.y[rows], "weight": self.weight[rows]}
         return replace(self, **own, spans=spans, folds=self.folds.of_rows(rows), words=None)  # type: ignore[arg-type]
+
+    @property
+    def effort(self) -> float:
+        """The share of their usual training that members get."""
+        return _FORECAST_EFFORT if self.forecasts else 1.0
 
     @property
     def usual_seconds(self) -> float:

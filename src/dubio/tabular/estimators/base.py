@@ -121,18 +121,20 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
         ]
         return Encoder.fit(table, names, self.dialect or Dialect(), unused, keep_rows, order)
 
-    def _usable_rows(
-        self, n_rows: int, y: TableLike | None, sample_weight: TensorLike | None, minimum: int
-    ) -> tuple[Booleans, pd.DataFrame, Tensor]:
-        """Which rows have a target and a weight, and their outcomes and weights."""
+    def _required_outcomes(self, y: TableLike | None) -> pd.DataFrame:
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None")
-        outcomes = self._read_outcomes(y)
+        return self._read_outcomes(y)
+
+    def _usable_rows(
+        self, n_rows: int, outcomes: pd.DataFrame, sample_weight: TensorLike | None, minimum: int
+    ) -> tuple[Booleans, pd.DataFrame, Tensor]:
+        """Which rows have a target and a weight, and their outcomes and weights."""
         if len(outcomes) != n_rows:
             raise ValueError(f"X has {n_rows} rows and y has {len(outcomes)}")
         weight = np.ones(n_rows) if sample_weight is None else np.asarray(sample_weight, float)
-        known = outcomes.notna().all(axis=1).to_numpy()
+        known = pd.notna(outcomes.to_numpy()).all(1)
         if weight.shape != known.shape or not (np.isfinite(weight) & (weight >= 0))[known].all():
             raise ValueError(f"sample_weight needs {n_rows} finite values, none negative")
         kept = known & (weight > 0)
@@ -141,11 +143,16 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
                 f"at least {minimum} rows are needed; got {kept.sum()} sample(s) with a target "
                 "that is not NaN and a weight that is not zero"
             )
-        return kept, outcomes[kept], as_tensor(weight[kept] / weight[kept].mean()).float()
+        relative = weight[kept] / weight[kept].sum() * kept.sum()
+        return kept, outcomes if kept.all() else outcomes[kept], as_tensor(relative).float()
 
     def read_cells(self, X: TableLike) -> Tensor:
         """Each column as numbers or codes, before scaling."""
         return self._fitted().encoder.read(self._matched(as_table(X)))
+
+    def _also_needed(self) -> list[str]:
+        """Columns that the encoder ignores, but that a prediction needs."""
+        return []
 
     def _matched(self, table: Table) -> Table:
         """With its columns named as they were in training."""
@@ -155,6 +162,7 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
         if table.named and encoder.named:
             present = set(frame.columns.tolist())
             needed = [column.name for column in encoder.columns if not isinstance(column, Ignored)]
+            needed += self._also_needed()
             if absent := [name for name in needed if name not in present]:
                 others = frame.columns.difference(names, sort=False)
                 others = others if len(others) else frame.columns

@@ -2,43 +2,38 @@
 
 from abc import abstractmethod
 from dataclasses import replace
-from functools import partial
 from time import monotonic
 from typing import Self
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from sklearn.base import is_classifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, check_random_state
 from torch import Tensor
 
-from dubio._base.arrays import TensorLike
+from dubio._base.arrays import Booleans, TensorLike
 from dubio._base.checks import as_tensor, check_choice, check_device
 from dubio._base.distributed import single_process
 from dubio._base.randomness import private_randomness
 from dubio.calibration.conformal import Conformal
-from dubio.calibration.overlap import RowSketch, row_hashes
-from dubio.evaluation.scores import held_out_scores
-from dubio.files.table import Table, TableLike, as_column
-from dubio.predictive import Predictive, RegressionPredictive
-from dubio.tabular.estimators import notes
-from dubio.tabular.estimators.fitted import Fitted, Targets
+from dubio.calibration.overlap import labelled_hashes
+from dubio.evaluation.scores import Outcomes
+from dubio.files.table import Table, TableLike
+from dubio.predictive import RegressionPredictive
+from dubio.predictive.joining import joined
 from dubio.tabular.estimators.predicting import PredictingEstimator
-from dubio.tabular.estimators.training_set import TrainingSet, table_of
-from dubio.tabular.features.novelty import Novelty
-from dubio.tabular.features.words import (
-    Sparse,
-    words_of,
-)
+from dubio.tabular.fitting import updating
+from dubio.tabular.fitting.fitted import Fitted, Targets
+from dubio.tabular.fitting.inputs import Inputs
+from dubio.tabular.fitting.learning import Learner
+from dubio.tabular.fitting.training_set import TrainingSet, table_of
+from dubio.tabular.fitting.whole import Guide, fit_whole
 from dubio.tabular.folds import MIN_ROWS
-from dubio.tabular.ignorance.measuring import Variations, measure
 from dubio.tabular.members.own import given
 from dubio.tabular.members.own.options import check_estimator, described
 from dubio.tabular.methods import METHODS
-from dubio.tabular.problem import MemberScore, Problem, Rows, Trained
 
 Seed = int | np.random.RandomState | None
 
@@ -58,9 +53,9 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
     def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike, numbers: Tensor) -> Targets:
         """From the usable `outcomes`, `y` as it was written, and the encoded numbers."""
 
-    def _without_sentinels(self, y: TableLike) -> tuple[TableLike, list[str]]:
+    def _without_sentinels(self, outcomes: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
         """With a gap for each code that stands for one, and a note about it."""
-        return y, []
+        return outcomes, []
 
     @single_process()
     def fit(
@@ -79,44 +74,30 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         Args:
             groups: A label for each row, or a column's name. Rows of one group are held out
                 together, so that intervals hold for new groups. A named column is not an input.
-            time: A number or date for each row, or a column's name. Each fold is then scored on
-                rows later than those it trained on. A named column stays an input.
+            time: A number or date for each row, or a column's name. A column of dates or years is
+                found without it. Rows later than training are then predicted as forecasts.
         """
-        self._check_options(groups, time)
+        self._check_options()
         device, deadline = check_device(self.device), self._deadline()
         whole, wide, words = table_of(X)
         unused = {groups: "the group"} if isinstance(groups, str) else {}
+        guides = Guide.of(groups, "groups", whole.frame), Guide.of(time, "time", whole.frame)
         with private_randomness(self._seed(), device), torch.no_grad():
-            data, found = self._training_set(whole, y, sample_weight, unused, time)
-            kept = data.kept
-            labels = None if groups is None else as_column(groups, "groups", whole.frame)[kept]
-            times = None if time is None else as_column(time, "time", whole.frame)[kept]
-            problem, outliers = data.problem(labels, times, device)
-            reads_words = self.method == "ensemble" and self.estimator is None
-            vocabularies = data.vocabularies() if reads_words else []
-            words = words_of(data.table.frame, vocabularies) if words is None else words[kept]
-            problem = replace(problem, deadline=deadline, words=words, keep_rows=self.keep_rows)
-
-            model = own = inputs = None
-            if self.estimator is None:
-                trained = METHODS[self.method].train(problem)
-            else:
-                model = described(self.estimator, X, whole, data.targets, unused)
-                inputs = given.take(model.inputs(X, whole), np.flatnonzero(kept))
-                observed = data.targets.observed(data.outcomes)
-                trained, model, own = given.train(problem, model, self.estimator, inputs, observed)
-
-            fitted = self._calibrated(data, problem, trained, outliers, found)
-            vocabularies = vocabularies if _reads_words(trained) else []
-            fitted = replace(fitted, vocabularies=vocabularies, sparse_columns=wide, given=model)
-            ask = partial(_asked, fitted, words, own, inputs)
-            distances = fitted.novelty.held_out_distances
-            ignorance = measure(
-                problem, data.encoder, data.cells, ask, distances, reads_cells=model is None
+            order = None if guides[1] is None else guides[1].column
+            data, found = self._training_set(whole, y, sample_weight, unused, order)
+            data = data if words is None else replace(data, words=words[data.kept])
+            learner = Learner(self.method)
+            if self.estimator is not None:
+                asking = described(self.estimator, X, whole, data.targets, unused)
+                learner = Learner(self.method, self.estimator, asking)
+                inputs = given.take(asking.inputs(X, whole), np.flatnonzero(data.kept))
+                data = replace(data, inputs=inputs)
+            fitted, learner = fit_whole(
+                learner, data, *guides, device=device, deadline=deadline, keep_rows=self.keep_rows
             )
-        self.fitted_ = replace(fitted, ignorance=ignorance)
-        if model is not None:
-            self.estimator_ = own
+        self.fitted_ = replace(fitted, notes=found + fitted.notes, sparse_columns=wide)
+        if self.estimator is not None:
+            self.estimator_ = learner.final
         return self
 
     def _training_set(
@@ -125,62 +106,20 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         y: TableLike,
         sample_weight: TensorLike | None,
         unused: dict[str, str],
-        time: object,
+        order: str | None,
     ) -> tuple[TrainingSet[Targets], list[str]]:
         """Also the notes on what was set aside."""
-        usable, found = (y, []) if y is None else self._without_sentinels(y)
+        usable, found = self._without_sentinels(self._required_outcomes(y))
         kept, outcomes, weight = self._usable_rows(
             len(whole.frame), usable, sample_weight, MIN_ROWS
         )
         table = whole if kept.all() else whole.holding(whole.frame[kept])
-        order = time if isinstance(time, str) else None
         encoder = self._fit_encoder(table, unused, self.keep_rows, order)
         cells = encoder.read(table)
         x, layout, profiles = encoder.encode_training(cells)
         targets = self._infer_targets(outcomes, y, x[:, : layout.n_numbers])
         fields = table, kept, outcomes, weight, encoder, cells, x, layout, profiles
         return TrainingSet(*fields, targets), found
-
-    def _calibrated(
-        self,
-        data: TrainingSet[Targets],
-        problem: Problem,
-        trained: Trained,
-        outliers: Tensor,
-        found: list[str],
-    ) -> Fitted[Targets]:
-        targets = data.targets.calibrated(problem, trained)
-        rows: Tensor = trained.rows
-        held_out, observed = targets.finish(trained.held_out), targets.observed(data.outcomes)
-        conformal = Conformal.fit(held_out, observed[rows.numpy()], data.weight[rows]).unlinked()
-        points = data.layout.coordinates(data.x)
-        novelty = Novelty.fit(points[~outliers], problem.folds.blocks[~outliers])
-        scores = held_out_scores(held_out, conformal, observed, rows, data.weight)
-        score = scores["log loss" if problem.head.classifies else "CRPS"][0]
-        remarks = [
-            *trained.notes,
-            *found,
-            *notes.on_outliers(data.table.frame.index[outliers.numpy()]),
-            *notes.on_ids(data.encoder),
-            *notes.on_units(data.table.frame),
-            *notes.on_weights(data.weight[rows]),
-            *notes.on_leaks(problem, data.encoder, data.cells),
-        ]
-        return Fitted(
-            encoder=data.encoder,
-            layout=data.layout,
-            core=trained.core,
-            targets=targets,
-            conformal=conformal,
-            novelty=novelty,
-            held_out=scores,
-            rows={"used": len(points), "left out": int((~data.kept).sum()), "held out": len(rows)},
-            notes=remarks,
-            profiles=data.profiles,
-            members=trained.members or [MemberScore(self.method, 1.0, score)],
-            holds_rows=trained.holds_rows,
-            sketch=RowSketch.fit(_hashes(data.cells, targets.as_numbers(data.outcomes))),
-        )
 
     def calibrate(
         self,
@@ -198,25 +137,67 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         Training rows are refused. An inferred bound that these rows contradict is removed.
         """
         fitted = self._fitted()
-        predictive = self._predictive(X)
-        y = self._without_sentinels(fitted.targets.read(y, fitted.encoder.dialect))[0]
-        kept, outcomes, weight = self._usable_rows(len(predictive), y, sample_weight, 1)
+        chunks = list(self._chunks(X))
+        predictive = joined([self._predicted(chunk) for chunk in chunks])
+        kept, outcomes, weight = self._later_outcomes(len(predictive), y, sample_weight, 1)
         groups = None if by is None else np.asarray(self.groups_of(X, by))[kept]
         observed = fitted.targets.observed(outcomes)
         if fitted.sketch is not None:
-            numbers = fitted.targets.as_numbers(outcomes)
-            fitted.sketch.check_fresh(_hashes(self.read_cells(X)[as_tensor(kept)], numbers))
-        targets = self._allowing(fitted.targets, outcomes)
+            cells = torch.cat([chunk.inputs.cells for chunk in chunks])[as_tensor(kept)]
+            fitted.sketch.check_fresh(
+                labelled_hashes(cells, fitted.targets.as_numbers(outcomes)), "calibrate on"
+            )
+        fitted = self._allowing(fitted, outcomes)
         if isinstance(predictive, RegressionPredictive):
-            predictive = replace(predictive, target_map=targets.target_map)
+            predictive = replace(predictive, target_map=fitted.targets.target_map)
         conformal = Conformal.fit(predictive[kept], observed, weight, groups).unlinked()
-        column = by if isinstance(by, str) else None
-        self.fitted_ = replace(fitted, targets=targets, conformal=conformal, calibrated_by=column)
+        fitted = fitted.in_both_models(lambda own: replace(own, conformal=conformal))
+        self.fitted_ = replace(fitted, calibrated_by=by if isinstance(by, str) else None)
         return self
 
-    def _allowing(self, targets: Targets, outcomes: pd.DataFrame) -> Targets:
-        """The targets, without any guess about them that these outcomes contradict."""
-        return targets
+    def update(self, X: TableLike, y: TableLike) -> Self:
+        """Learn from outcomes that have arrived, without training again.
+
+        It corrects the level, the spread and class probabilities, and moves intervals and sets so
+        that their long-run coverage is the level asked for. Outcomes may come late, in any order
+        and in batches of any size. Rows without a target, and rows given before, are skipped.
+        """
+        inputs = self.read_inputs(X)
+        kept, outcomes, _ = self._later_outcomes(len(inputs), y, None, 0)
+        if kept.any():
+            self.learn_from(inputs[as_tensor(kept)], outcomes)
+        return self
+
+    @torch.no_grad()
+    def learn_from(self, inputs: Inputs, outcomes: pd.DataFrame) -> None:
+        """`update`, once the rows are read. Nothing changes unless all of it succeeds."""
+        fitted = self._fitted()
+        is_new, seen = updating.new_rows(fitted, inputs, fitted.targets.as_numbers(outcomes))
+        if not is_new.any():
+            return
+        if not is_new.all():
+            inputs, outcomes = inputs[is_new], outcomes[is_new.numpy()]
+        fitted = self._allowing(fitted, outcomes)
+        fitted = updating.updated(fitted, inputs, fitted.targets.observed(outcomes))
+        self.fitted_ = replace(fitted, seen=seen)
+
+    def read_outcomes(self, n_rows: int, y: TableLike) -> tuple[Booleans, Outcomes]:
+        """Which of so many rows have an outcome, and those outcomes."""
+        kept, outcomes, _ = self._later_outcomes(n_rows, y, None, 1)
+        return kept, self._fitted().targets.observed(outcomes)
+
+    def _later_outcomes(
+        self, n_rows: int, y: TableLike, sample_weight: TensorLike | None, minimum: int
+    ) -> tuple[Booleans, pd.DataFrame, Tensor]:
+        return self._usable_rows(n_rows, self._read_later(y), sample_weight, minimum)
+
+    def _read_later(self, y: TableLike) -> pd.DataFrame:
+        """As `_read_outcomes`, in the units of the outcomes that it was fitted on."""
+        return self._read_outcomes(y)
+
+    def _allowing(self, fitted: Fitted[Targets], outcomes: pd.DataFrame) -> Fitted[Targets]:
+        """The model, without any guess about its targets that these outcomes contradict."""
+        return fitted
 
     def adopt(self, estimator: given.Estimator) -> None:
         """Give a loaded model back the user's own, which its file does not hold."""
@@ -237,10 +218,8 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
     def _holds_rows_unasked(self) -> bool:
         return self._fitted().holds_rows and not self.keep_rows
 
-    def _check_options(self, groups: object, time: object) -> None:
+    def _check_options(self) -> None:
         check_choice("method", self.method, METHODS)
-        if groups is not None and time is not None:
-            raise ValueError("pass groups or time, not both")
         if self.estimator is not None:
             check_estimator(self.estimator, self.method, classifies=is_classifier(self))
 
@@ -259,30 +238,3 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         if self.random_state is None:
             return int(np.random.default_rng().integers(2**31))
         return int(check_random_state(self.random_state).randint(2**31 - 1))
-
-
-def _hashes(cells: Tensor, outcomes: Tensor) -> NDArray[np.uint64]:
-    return row_hashes(torch.cat([cells.float(), outcomes.reshape(len(cells), -1).float()], 1))
-
-
-def _asked(
-    fitted: Fitted[Targets],
-    words: Sparse | None,
-    estimator: given.Estimator,
-    X: given.Inputs,
-    asked: Variations,
-) -> Predictive:
-    """About variations of the training rows, whose `words` and inputs to the user's model stay."""
-    rows = asked.rows.numpy()
-    answers = None
-    if fitted.given is not None:
-        names = [column.name for column in fitted.encoder.columns]
-        answers = fitted.given.answers(
-            estimator, given.varied(X, names, asked.rows, asked.columns, asked.donors)
-        )
-    own_words = None if words is None else words[rows]
-    return fitted.believed(Rows(fitted.encoder.encode(asked.cells), own_words, answers))
-
-
-def _reads_words(trained: Trained) -> bool:
-    return any(member.name == "linear" and member.weight for member in trained.members)

@@ -106,7 +106,7 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         With `per_class`, coverage holds for each true class. With `by`, as given to `calibrate`, it
         holds within each group.
         """
-        find = partial(self._fitted().conformal.label_set, level=level, per_class=per_class)
+        find = partial(self._fitted().calibration.label_set, level=level, per_class=per_class)
         return self._regions(X, by, find).numpy()
 
     def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike, numbers: Tensor) -> ClassTarget:

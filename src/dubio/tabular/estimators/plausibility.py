@@ -84,7 +84,7 @@ class PlausibilityClassifier(Labelled, TableEstimator[FittedPlausibility]):
         if self.radius is not None and not self.radius > 0:
             raise ValueError(f"radius must be positive; got {self.radius!r}")
         table = as_table(X)
-        kept, outcomes, _ = self._usable_rows(len(table.frame), y, None, 2)
+        kept, outcomes, _ = self._usable_rows(len(table.frame), self._required_outcomes(y), None, 2)
         table = table.holding(table.frame[kept])
         target = ClassTarget.infer(outcomes)
         encoder = self._fit_encoder(table, {}, keep_rows=True)

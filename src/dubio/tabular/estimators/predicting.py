@@ -1,6 +1,7 @@
 """What a fitted `Regressor` and `Classifier` both answer, a few rows at a time."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -18,8 +19,9 @@ from dubio.files.table import Table, TableLike, as_column, as_table, spelled_as
 from dubio.predictive import Predictive
 from dubio.predictive.joining import joined
 from dubio.tabular.estimators.base import TableEstimator
-from dubio.tabular.estimators.fitted import Fitted, Targets
 from dubio.tabular.features.words import Sparse, as_sparse, words_of
+from dubio.tabular.fitting.fitted import Fitted, Targets
+from dubio.tabular.fitting.inputs import Inputs
 from dubio.tabular.members.own import given
 
 # Rows predicted at once: enough to hide Python's overhead, few enough to keep memory small.
@@ -34,9 +36,7 @@ class Chunk:
     """Some rows' positions in their table, and what a model reads of them."""
 
     positions: slice
-    cells: Tensor
-    words: Sparse | None
-    answers: Tensor | None
+    inputs: Inputs
 
 
 class PredictingEstimator(TableEstimator[Fitted[Targets]]):
@@ -51,8 +51,7 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         """
         fitted = self._fitted()
         chunks = self._chunks(X, cells_only=True)
-        distance = torch.cat([fitted.distance(chunk.cells) for chunk in chunks])
-        return (distance if raw else fitted.novelty.rank(distance)).numpy()
+        return torch.cat([fitted.novelty_of(chunk.inputs, raw=raw) for chunk in chunks]).numpy()
 
     def predict_frame(self, X: TableLike, level: float = 0.9) -> pd.DataFrame:
         """Every answer about each row, in the columns that `dubio predict` writes."""
@@ -61,9 +60,11 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         frames = []
         for chunk in self._chunks(X):
             by = None if groups is None else groups[chunk.positions]
-            novelty = fitted.novelty.rank(fitted.distance(chunk.cells))
+            novelty = fitted.novelty_of(chunk.inputs)
             frames.append(
-                fitted.targets.answers(self._predicted(chunk), fitted.conformal, level, by, novelty)
+                fitted.targets.answers(
+                    self._predicted(chunk), fitted.calibration, level, by, novelty
+                )
             )
         frame = pd.concat(frames, ignore_index=True)
         if (own := self._own_answers(X)) is not None:
@@ -79,7 +80,9 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         for chunk in self._chunks(X, _DOUBT_ROWS):
             parts.append(self._predicted(chunk).epistemic)
             points.append(
-                fitted.layout.coordinates(fitted.encoder.encode(chunk.cells)).nan_to_num().float()
+                fitted.layout.coordinates(fitted.encoder.encode(chunk.inputs.cells))
+                .nan_to_num()
+                .float()
             )
         epistemic = torch.cat(parts)
         epistemic = epistemic[:, None] if epistemic.ndim == 1 else epistemic
@@ -88,15 +91,13 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
 
     def unusual_columns(self, X: TableLike) -> list[str]:
         """Those in which many of these rows have a gap, level or size that training never saw."""
-        fitted, read = self._fitted(), self.read_cells(X)
-        leads, x = fitted.encoder.leads, fitted.encoder.encode(read)
-        shares = {}
-        for lead in leads:
-            is_unusual = read[:, lead.cell].isnan() & lead.needs_value
-            if lead.position is not None and fitted.ignorance is not None:
-                low, high = fitted.ignorance.ends[:, lead.position]
-                is_unusual |= (x[:, lead.position] < low) | (x[:, lead.position] > high)
-            shares[lead.column.name] = float(is_unusual.double().mean())
+        counts: Counter[str] = Counter()
+        n_rows = 0
+        for chunk in self._chunks(X, cells_only=True):
+            n_rows += len(chunk.inputs)
+            for model, _, inputs in self._fitted().by_model(chunk.inputs):
+                counts.update(model.count_unusual(inputs.cells))
+        shares = {name: count / n_rows for name, count in counts.items() if count}
         ordered = sorted(shares, key=shares.__getitem__, reverse=True)
         return [name for name in ordered if shares[name] > _UNUSUAL_SHARE]
 
@@ -115,6 +116,29 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         return dict(self._fitted().held_out)
 
     @property
+    def time_(self) -> str | None:
+        """The columns that tell the time and the series, or None if the table is not dated."""
+        fitted = self._fitted()
+        return (
+            None
+            if fitted.forecast is None or fitted.timeline is None
+            else fitted.timeline.describe()
+        )
+
+    @property
+    def backtest_(self) -> dict[str, tuple[float, float]]:
+        """Like `held_out_`, for forecasts from many points in a dated table. Otherwise empty."""
+        forecast = self._fitted().forecast
+        return {} if forecast is None else dict(forecast.model.held_out)
+
+    @property
+    def rows_(self) -> dict[str, int]:
+        """How many rows were used, left out, and scored while held out, and any that updated it."""
+        fitted = self._fitted()
+        n_updated = fitted.n_updated + (fitted.forecast.model.n_updated if fitted.forecast else 0)
+        return fitted.rows | ({"updated": n_updated} if n_updated else {})
+
+    @property
     def notes_(self) -> list[str]:
         """What to know about this fit, such as an outlying target or chains that did not mix."""
         return list(self._fitted().notes)
@@ -127,6 +151,13 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
     def read_cells(self, X: TableLike) -> Tensor:
         """Each column as numbers or codes, before scaling."""
         return super().read_cells(self._table(X)[0])
+
+    def read_inputs(self, X: TableLike, *, cells_only: bool = False) -> Inputs:
+        return Inputs.joined([chunk.inputs for chunk in self._chunks(X, cells_only=cells_only)])
+
+    def _also_needed(self) -> list[str]:
+        timeline = self._fitted().timeline
+        return [] if timeline is None else [source.name for source in timeline.parts.values()]
 
     def _table(self, X: TableLike) -> tuple[Table, Sparse | None]:
         """For a model that was fitted on a wide sparse matrix, a summary of X and its words."""
@@ -151,13 +182,15 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         for first in range(0, max(n_rows, 1), at_once):
             frame = matched.frame if n_rows <= at_once else matched.frame.iloc[first:][:at_once]
             read = fitted.encoder.read(matched.holding(frame))
+            stamps = None if fitted.timeline is None else fitted.timeline.stamps(frame, read)
             for own in chunk_slices(read, min(max_rows, _CHUNK_CELLS // n_columns)):
                 positions = slice(first + own.start, first + min(own.stop, len(read)))
                 own_words = None if words is None else words[positions]
                 if fitted.vocabularies and not cells_only:
                     own_words = words_of(frame.iloc[own], fitted.vocabularies)
                 own_answers = None if answers is None else answers[positions]
-                yield Chunk(positions, read[own], own_words, own_answers)
+                own_stamps = None if stamps is None else stamps[own]
+                yield Chunk(positions, Inputs(read[own], own_words, own_answers, own_stamps))
 
     def _given_answers(self, X: TableLike, table: Table) -> Tensor | None:
         fitted = self._fitted()
@@ -168,14 +201,18 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         return fitted.given.answers(self.estimator_, fitted.given.inputs(X, table))
 
     def _own_answers(self, X: TableLike) -> Floats | Labels | None:
-        """What the user's model predicts, if there is one."""
+        """What the user's model predicts, if there is one and `update` has not corrected it."""
         model = self._fitted().given
-        if model is None or (table := self._table(X)[0]).frame.empty:
+        if (
+            model is None
+            or self._fitted().seen is not None
+            or (table := self._table(X)[0]).frame.empty
+        ):
             return None
         return model.own_answers(self.estimator_, model.inputs(X, table))
 
     def _predicted(self, chunk: Chunk) -> Predictive:
-        return self._fitted().predict(chunk.cells, chunk.words, chunk.answers)
+        return self._fitted().predict(chunk.inputs)
 
     def _predictives(self, X: TableLike) -> Iterator[Any]:
         """Of the subclass's own kind."""

@@ -23,6 +23,7 @@ from dubio.predictive.target_map import TargetMap
 from dubio.storage import storable
 from dubio.tabular.estimators.base import ColumnChoice
 from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
+from dubio.tabular.fitting.fitted import Fitted
 from dubio.tabular.members.own.given import Estimator
 from dubio.tabular.methods import METHODS
 from dubio.tabular.targets.kinds import (
@@ -101,7 +102,7 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         With `by`, as given to `calibrate`, coverage holds within each group. A column that was
         named there is used without being named again.
         """
-        find = partial(self._fitted().conformal.interval, level=level, side=side)
+        find = partial(self._fitted().calibration.interval, level=level, side=side)
         return self._regions(X, by, find).numpy()
 
     @property
@@ -123,8 +124,11 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
             outcomes[name] = self._style_of(given).read(dialect.blanked(given))
         return outcomes
 
-    def _without_sentinels(self, y: TableLike) -> tuple[TableLike, list[str]]:
-        outcomes = self._read_outcomes(y)
+    def _read_later(self, y: TableLike) -> pd.DataFrame:
+        fitted = self._fitted()
+        return self._without_sentinels(fitted.targets.read(y, fitted.encoder.dialect))[0]
+
+    def _without_sentinels(self, outcomes: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
         notes = []
         for (name, values), bounds in zip(
             outcomes.items(), self._bounds_of(list(outcomes)), strict=True
@@ -160,7 +164,10 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
             raise ValueError(f"bounds lists {len(bounds)} targets, but y has {len(names)}")
         return bounds
 
-    def _allowing(self, targets: NumericTargets, outcomes: pd.DataFrame) -> NumericTargets:
+    def _allowing(
+        self, fitted: Fitted[NumericTargets], outcomes: pd.DataFrame
+    ) -> Fitted[NumericTargets]:
+        targets = fitted.targets
         y = targets.as_numbers(outcomes)
         ends = torch.stack([y.amin(0), y.amax(0)]).reshape(2, -1).T.numpy()
         for own, name, bounds in zip(
@@ -170,7 +177,12 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         old = targets.target_map
         lower = old.lower.where(y.amin(0) >= old.lower, -torch.inf)
         upper = old.upper.where(y.amax(0) <= old.upper, torch.inf)
-        return replace(targets, target_map=replace(old, lower=lower, upper=upper))
+        if lower.equal(old.lower) and upper.equal(old.upper):
+            return fitted
+        wider = replace(old, lower=lower, upper=upper)
+        return fitted.in_both_models(
+            lambda own: replace(own, targets=replace(own.targets, target_map=wider))
+        )
 
     def _infer_targets(
         self, outcomes: pd.DataFrame, y: TableLike, numbers: Tensor

@@ -14,7 +14,7 @@ _UNIT_NAME = re.compile(
 )
 # Measurements that fill this share of their range would repeat, by the birthday paradox.
 _MIN_COUNTED, _COUNTED_SHARE = 30, 0.2
-_YEARS = (1600, 2200)
+YEARS = (1600, 2200)
 _MIN_FIXED = 2
 
 
@@ -27,7 +27,7 @@ def is_counter(numbers: Floats) -> bool:
     if len(numbers) < _MIN_COUNTED or not _is_whole(numbers):
         return False
     low, high = numbers.min(), numbers.max()
-    are_years = _YEARS[0] <= low and high <= _YEARS[1]
+    are_years = YEARS[0] <= low and high <= YEARS[1]
     is_dense = len(numbers) >= _COUNTED_SHARE * (high - low + 1)
     return bool(is_dense and not are_years and pd.Index(numbers).is_unique)
 

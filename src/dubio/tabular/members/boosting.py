@@ -47,7 +47,7 @@ def plan(problem: Problem) -> Plan | None:
     n_outputs = _n_outputs(problem)
     n_rows, n_tried = min(len(problem), _MAX_ROWS), min(problem.x.shape[1], _TRIED_INPUTS)
     each = n_outputs * (n_rows * _ROW_SECONDS * (1 + n_tried / 25) + n_tried * _INPUT_SECONDS)
-    seconds = min(problem.usual_seconds + 1, problem.time_left() or math.inf)
+    seconds = min(problem.effort * (problem.usual_seconds + 1), problem.time_left() or math.inf)
     n_trees = min(int((seconds / problem.folds.count - _FOLD_SECONDS) / each), _MAX_TREES)
     if n_trees < _MIN_TREES:
         return None
@@ -82,6 +82,10 @@ def boosted_folds(problem: Problem, planned: Plan) -> tuple[list[Forest], list[F
         return forests, forests
     whole = _fitted(problem, Plan(length, planned.rate), -1)
     return forests, [_forest(whole, length, imputations[-1]), forests[0]]
+
+
+def forest_on_all(problem: Problem, planned: Plan) -> Forest:
+    return _forest(_fitted(problem, planned, -1), planned.n_trees, problem.layout.imputations[0])
 
 
 def _is_long(problem: Problem) -> bool:

@@ -38,7 +38,7 @@ def flexible_recipe(
     architecture = Architecture(
         members, width, head.n_outputs, n_frequencies, 1.5, dropout=dropout, layers=layers
     )
-    steps = int(min(max(_STEPS * (n_rows / 1000) ** _STEP_GROWTH, 200), 5000))
+    steps = int(min(max(_STEPS * (n_rows / 1000) ** _STEP_GROWTH, 200), 5000) * problem.effort)
     # Larger batches use the processor better, and each step teaches less for its rows.
     batch_size = 128 if n_rows < 4000 else 256
     batch_size = batch_size if n_rows < 150_000 else 1024

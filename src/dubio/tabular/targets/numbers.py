@@ -57,17 +57,19 @@ class NumericTargets:
     def read(self, y: TableLike, dialect: Dialect) -> pd.DataFrame:
         """Later outcomes, in the units of those that it was fitted on."""
         given = as_targets(y)
-        given = given[self.names] if set(given.columns) == set(self.names) else given
+        given = self._in_order(given)
         if given.shape[1] != len(self.names):
             raise ValueError(f"y has {given.shape[1]} columns; the model has {len(self.names)}")
         pairs = zip(given.items(), self.units, strict=True)
         return pd.DataFrame({name: read_numbers(own, dialect, unit) for (name, own), unit in pairs})
 
     def observed(self, outcomes: pd.DataFrame) -> Floats:
-        if set(outcomes.columns) == set(self.names):
-            outcomes = outcomes[self.names]
-        values = outcomes.to_numpy(dtype=float)
+        values = self._in_order(outcomes).to_numpy(dtype=float)
         return values[:, 0] if values.shape[1] == 1 else values
+
+    def _in_order(self, outcomes: pd.DataFrame) -> pd.DataFrame:
+        is_named = len(self.names) > 1 and set(outcomes.columns) == set(self.names)
+        return outcomes[self.names] if is_named else outcomes
 
     def as_numbers(self, outcomes: pd.DataFrame) -> Tensor:
         return as_tensor(self.observed(outcomes))
@@ -81,9 +83,9 @@ class NumericTargets:
         assert isinstance(held_out, RegressionPredictive)
         assert problem.spans is not None
         factor = rescaling.fit_noise(held_out, problem.spans[rows], problem.weight[rows])
-        rescaled = replace(self, noise_factor=factor)
+        rescaled = replace(self, noise_factor=factor, epistemic_share=None)
         # In time order a bias is more likely a trend, which no tail can repair.
-        if not problem.folds.ordered:
+        if not (problem.folds.ordered or problem.forecasts):
             y = self.target_map.unrounded(problem.y[rows])
             target_map = unbiased_map(rescaled.finish(held_out), y, problem.weight[rows])
             rescaled = replace(rescaled, target_map=target_map)

@@ -157,23 +157,34 @@ def varied(
 
 
 def train(
-    problem: Problem, given: GivenModel, estimator: Estimator, X: Inputs, y: Floats | Labels
+    problem: Problem,
+    given: GivenModel,
+    estimator: Estimator,
+    X: Inputs,
+    y: Floats | Labels,
+    final: Estimator = None,
 ) -> tuple[Trained, GivenModel, Estimator]:
-    """Also how to ask the model, and the model itself: as it was, or fitted on every row."""
+    """Also how to ask the model, and the model itself: as it was, or fitted on every row.
+
+    `final` is that model, if an earlier call has made and checked it.
+    """
+    is_known = final is not None
     folds = problem.folds
     if given.frozen:
         final = unfrozen(estimator)
         _check_labels(final, given)
         rows, answers = torch.arange(len(problem)), given.answers(final, X)
-        check_unseen(problem, answers, given.kind)
+        if not is_known:
+            check_unseen(problem, answers, given.kind)
     else:
-        given, final = _fitted_on_all(problem, given, estimator, X, y)
+        if not is_known:
+            given, final = _fitted_on_all(problem, given, estimator, X, y)
         y = problem.y.numpy() if given.by_position else y
         parts = [_held_out(problem, given, estimator, X, y, fold) for fold in range(folds.count)]
         rows, answers = folds.rows, torch.cat(parts)
     anchored, held_out = Anchored.fit(problem, rows, answers)
     trained = pool.trained(problem, rows, [Candidate(given.kind, GivenMember(anchored), held_out)])
-    return trained, given.with_probe(final, X), final
+    return trained, given if is_known else given.with_probe(final, X), final
 
 
 def _held_out(

@@ -9,25 +9,41 @@ from dubio._base.checks import listed
 from dubio.files.numbers import mixed_units
 from dubio.tabular.features.columns import REPEATED_ID, Ignored
 from dubio.tabular.features.encoder import Encoder
+from dubio.tabular.fitting.training_set import TrainingSet
 from dubio.tabular.problem import Problem
+from dubio.tabular.targets.classes import ClassTarget
+from dubio.tabular.targets.numbers import NumericTargets
 
 _SAMPLE_ROWS, _MIN_ROWS = 2000, 100
 _GIVES_AWAY = 0.998  # A rank correlation, or a share of the rows.
 _FEW_EFFECTIVE_ROWS, _EFFECTIVE_SHARE = 100, 0.2
 
 
-def on_outliers(rows: pd.Index) -> list[str]:
+def on_fit(
+    data: TrainingSet[ClassTarget] | TrainingSet[NumericTargets], problem: Problem, held_out: Tensor
+) -> list[str]:
+    frame = data.table.frame
+    return [
+        *_on_outliers(frame.index[data.outliers.numpy()]),
+        *_on_ids(data.encoder),
+        *_on_units(frame),
+        *_on_weights(data.weight[held_out]),
+        *_on_leaks(problem, data.encoder, data.cells),
+    ]
+
+
+def _on_outliers(rows: pd.Index) -> list[str]:
     note = "the target in row {} lies far beyond all others, so it shaped only the intervals"
     return [note.format(row + 1) for row in rows]
 
 
-def on_units(frame: pd.DataFrame) -> list[str]:
+def _on_units(frame: pd.DataFrame) -> list[str]:
     mixed = {name: mixed_units(values) for name, values in frame.items()}
     note = "column {!r} mixes the units {}; convert it to one, and more of it can be used"
     return [note.format(name, listed(units)) for name, units in mixed.items() if units]
 
 
-def on_ids(encoder: Encoder) -> list[str]:
+def _on_ids(encoder: Encoder) -> list[str]:
     ignored = (column for column in encoder.columns if isinstance(column, Ignored))
     note = (
         "column {!r} was taken for an id; if later rows have the same ones, name it as categorical"
@@ -35,7 +51,7 @@ def on_ids(encoder: Encoder) -> list[str]:
     return [note.format(column.name) for column in ignored if column.reason == REPEATED_ID]
 
 
-def on_weights(weight: Tensor) -> list[str]:
+def _on_weights(weight: Tensor) -> list[str]:
     """By Kish's effective number of rows."""
     effective = float(weight.sum().square() / weight.square().sum())
     if effective >= min(_FEW_EFFECTIVE_ROWS, _EFFECTIVE_SHARE * len(weight)):
@@ -47,7 +63,7 @@ def on_weights(weight: Tensor) -> list[str]:
     ]
 
 
-def on_leaks(problem: Problem, encoder: Encoder, cells: Tensor) -> list[str]:
+def _on_leaks(problem: Problem, encoder: Encoder, cells: Tensor) -> list[str]:
     """A table's only column is meant to tell the target."""
     if len(encoder.leads) < 2 or len(cells) < _MIN_ROWS:
         return []

@@ -1,0 +1,141 @@
+"""`dubio.evaluate`: a fitted estimator, judged on a table."""
+
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dubio._base.checks import check_level
+from dubio.evaluation import over_time, report, verdicts
+from dubio.evaluation.expectation import expected_scores
+from dubio.evaluation.profile import ProfiledColumn
+from dubio.evaluation.scores import Assessment, Outcomes, overall_scores
+from dubio.files.table import Table, TableLike, as_table, spelled_as
+from dubio.tabular.estimators.classifier import Classifier
+from dubio.tabular.estimators.regressor import Regressor
+from dubio.tabular.features.columns import Ignored
+
+_SHOWN_INPUTS = 12
+_LATER_SHARE = 0.05  # With more rows than this after training, the table is one of forecasts.
+
+
+def evaluate(
+    model: Classifier | Regressor,
+    X: TableLike,
+    y: TableLike | None = None,
+    *,
+    level: float = 0.9,
+    show: Sequence[str] = (),
+) -> report.Report:
+    """Say whether a model can be trusted on these rows, which it should not have trained on.
+
+    Without `y`, it reports drift and the scores to expect. Rows with no outcome are left out.
+
+    Args:
+        level: The share of outcomes that intervals and sets should cover.
+        show: Columns to add to the rows that the report shows, such as an id.
+    """
+    if not isinstance(model, Classifier | Regressor):
+        raise TypeError(f"evaluate takes a Regressor or a Classifier; got {type(model).__name__}")
+    check_level(level)
+    table, outcomes = as_table(X), None
+    if y is not None:
+        kept, outcomes = model.read_outcomes(len(table.frame), y)
+        table = table.holding(table.frame[kept])
+    if table.frame.empty:
+        raise ValueError("there are no rows to evaluate")
+    predictive = model.predict_dist(table).as_tensors()
+    answers = model.predict_frame(table, level)
+    novelty, times = answers.iloc[:, -1].to_numpy(), _times_of_forecasts(model, table)
+    columns = _profiled_columns(model, table, with_time=times is None)
+    n_reference = len(model.fitted_.novelty.held_out_distances)
+    drift = verdicts.drift(columns, novelty, n_reference, are_forecasts=times is not None)
+    drawings = report.drawings_of_inputs(predictive, novelty)
+    shown = table.frame[_shown_columns(model, table.frame.columns, show)]
+    if outcomes is None:
+        scores = expected_scores(predictive, model.rows_["held out"], level)
+        found = [verdicts.expectation(scores, level), drift]
+    else:
+        assessment = assess(model, table, outcomes, level)
+        scores = overall_scores([assessment])
+        del scores["rows"]
+        worth = 1.0 if times is None else over_time.independent_share(assessment, times)
+        found = [
+            verdicts.coverage(assessment, worth),
+            verdicts.slices(assessment, columns, worth),
+            drift,
+        ]
+        drawings = report.drawings_of_outcomes(assessment) | drawings
+        if times is not None:
+            found.insert(1, over_time.upkeep(assessment, _history(model, table, outcomes, times)))
+            drawings = over_time.drawings(assessment, times) | drawings
+        shown = _with_outcomes(shown, model.target_names_, outcomes)
+    found.append(verdicts.more_data(predictive))
+    least_known = report.least_known(predictive, answers, shown)
+    return report.Report(found, scores, least_known, drawings, model.target_names_, len(shown))
+
+
+def assess(model: Classifier | Regressor, table: Table, y: Outcomes, level: float) -> Assessment:
+    predictive = model.predict_dist(table).as_tensors()
+    return Assessment(predictive, y, model.fitted_.calibration, level, model.groups_of(table))
+
+
+def _times_of_forecasts(model: Classifier | Regressor, table: Table) -> NDArray[np.generic] | None:
+    """A row with no time counts as the earliest."""
+    fitted = model.fitted_
+    inputs = model.read_inputs(table, cells_only=True)
+    if fitted.timeline is None or inputs.stamps is None:
+        return None
+    if fitted.is_later(inputs).double().mean() <= _LATER_SHARE:
+        return None
+    times = fitted.timeline.times(inputs.stamps).numpy()
+    return fitted.timeline.as_moments(np.nan_to_num(times, nan=np.nanmin(times)))
+
+
+def _profiled_columns(
+    model: Classifier | Regressor, table: Table, with_time: bool
+) -> list[ProfiledColumn]:
+    fitted = model.fitted_
+    columns = fitted.encoder.beside_training(model.read_cells(table), fitted.profiles)
+    if with_time or fitted.forecast is None:
+        return columns
+    pairs = zip(fitted.encoder.columns, fitted.forecast.model.encoder.columns, strict=False)
+    unchanged = {usual.name for usual, later in pairs if usual == later}
+    return [column for column in columns if column.name in unchanged]
+
+
+def _history(
+    model: Classifier | Regressor, table: Table, y: Outcomes, times: NDArray[np.generic]
+) -> over_time.History:
+    """A copy of the model is updated after each stretch of time."""
+    assert model.fitted_.forecast is not None
+    twin, scores = copy.copy(model), []
+    for rows in over_time.stretches(times):
+        own = table.holding(table.frame.iloc[rows])
+        name, score = assess(twin, own, y[rows], 0.9).proper_score
+        scores.append(score)
+        twin.learn_from(
+            twin.read_inputs(own), pd.DataFrame(y[rows]).set_axis(model.target_names_, axis=1)
+        )
+    return over_time.History(times, model.fitted_.forecast.model.held_out[name][0], scores)
+
+
+def _shown_columns(
+    model: Classifier | Regressor, present: pd.Index, also: Sequence[str]
+) -> list[str]:
+    """A report is passed around, so a column that the model does not use appears only if asked."""
+    encoder = model.fitted_.encoder
+    # A model that was fitted on a bare array takes its columns by position.
+    by_name = encoder.named and not present.intersection(list(model.columns_)).empty
+    names = list(model.columns_) if by_name else list(present)
+    pairs = zip(names, encoder.columns, strict=False)
+    used = [name for name, column in pairs if not isinstance(column, Ignored)]
+    wanted = [*also, *used[:_SHOWN_INPUTS]]
+    return list(dict.fromkeys(spelled_as(name, present, "the table") for name in wanted))
+
+
+def _with_outcomes(shown: pd.DataFrame, names: list[str], y: Outcomes) -> pd.DataFrame:
+    outcomes = pd.DataFrame(y, shown.index, names)
+    return pd.concat([outcomes, shown.drop(columns=names, errors="ignore")], axis=1)

@@ -1,0 +1,96 @@
+"""A whole fit: the model of rows like the training rows and, for a dated table, of later ones."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dubio._base.arrays import TensorLike
+from dubio._base.checks import as_tensor
+from dubio.calibration.overlap import RowSketch, labelled_hashes
+from dubio.files.dates import timestamps
+from dubio.files.table import as_column
+from dubio.tabular.features.words import words_of
+from dubio.tabular.fitting import notes
+from dubio.tabular.fitting.fitted import Fitted, Targets
+from dubio.tabular.fitting.forecasting import fit_forecast
+from dubio.tabular.fitting.learning import Learner, learn
+from dubio.tabular.fitting.training_set import TrainingSet
+from dubio.tabular.time.finding import timeline_of
+from dubio.tabular.time.timeline import Timeline
+
+_USUAL_SHARE = 0.55  # Of a dated table's time limit. The rest is for its forecasts.
+
+
+@dataclass(frozen=True, eq=False)
+class Guide:
+    """`groups=` or `time=`: a value for each row, and the `column` that holds them, if one does."""
+
+    values: pd.Series
+    column: str | None
+
+    @classmethod
+    def of(cls, given: TensorLike | None, role: str, frame: pd.DataFrame) -> "Guide | None":
+        if given is None:
+            return None
+        values = as_column(given, role, frame)
+        if isinstance(given, str):
+            return cls(values, given)
+        head = values.iloc[:100].tolist()
+        alike = (name for name, own in frame.items() if own.iloc[:100].tolist() == head)
+        return cls(values, next((n for n in alike if np.array_equal(frame[n], values)), None))
+
+
+def fit_whole(
+    learner: Learner,
+    data: TrainingSet[Targets],
+    groups: Guide | None,
+    time: Guide | None,
+    *,
+    device: torch.device,
+    deadline: float,
+    keep_rows: bool,
+) -> tuple[Fitted[Targets], Learner]:
+    """Also the learner, which then holds the user's trained model."""
+    times: Tensor | None = None
+    if time is not None:
+        times = as_tensor(timestamps(time.values[data.kept], data.encoder.dialect))
+    timeline = _timeline(data, groups, time)
+    is_dated = timeline is not None and bool(timeline.parts)
+    # Where new rows will not say when they are, all are taken to be later.
+    labels = None if groups is None else groups.values[data.kept]
+    folds = data.folds(labels, None if is_dated else times)
+    vocabularies = []
+    if learner.method == "ensemble" and learner.asking is None and data.words is None:
+        vocabularies = data.vocabularies()
+        data = replace(data, words=words_of(data.table.frame, vocabularies))
+    problem = replace(data.problem(folds, device), deadline=deadline, keep_rows=keep_rows)
+    learned = learn(learner, data, problem.with_time_share(_USUAL_SHARE if is_dated else 1))
+    fitted = replace(learned.fitted, timeline=timeline)
+    if timeline is not None and is_dated:
+        calibrated = replace(data, targets=fitted.targets)
+        forecast = fit_forecast(learned.learner, calibrated, problem, timeline)
+        held_out = fitted.held_out if time is None else forecast.model.held_out
+        holds_rows = fitted.holds_rows or forecast.model.holds_rows
+        fitted = replace(fitted, forecast=forecast, held_out=held_out, holds_rows=holds_rows)
+    remarks = fitted.notes + notes.on_fit(data, problem, learned.rows)
+    fitted = replace(
+        fitted,
+        notes=remarks,
+        vocabularies=vocabularies if fitted.reads_words else [],
+        sketch=RowSketch.fit(labelled_hashes(data.cells, data.targets.as_numbers(data.outcomes))),
+    )
+    return fitted, learned.learner
+
+
+def _timeline(
+    data: TrainingSet[Targets], groups: Guide | None, time: Guide | None
+) -> Timeline | None:
+    if time is not None and time.column is None:
+        return None
+    unit = data.repeated_id() if groups is None else groups.column
+    return timeline_of(
+        data.table.frame, data.encoder, data.cells, None if time is None else time.column, unit
+    )

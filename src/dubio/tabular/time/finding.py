@@ -1,0 +1,253 @@
+"""Which of a table's columns tell the time, and which name a series."""
+
+import re
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dubio._base.arrays import Floats, Positions
+from dubio.tabular.features.columns import Category, Date, Ignored, Number, Text
+from dubio.tabular.features.encoder import Encoder
+from dubio.tabular.features.identifiers import YEARS
+from dubio.tabular.time.calendar import SECONDS_A_DAY
+from dubio.tabular.time.timeline import END_MARGIN, Source, Timeline
+
+# Each role's words, and the range of its values.
+_ROLES = {
+    "year": ("year|yr|jahr|ano|año|anno|annee|année|jaar|år", *YEARS),
+    "month": ("month|mnth|mon|mo|monat|mes|mois|maand", 1, 12),
+    "quarter": ("quarter|qtr|q", 1, 4),
+    "week": ("week|wk|woche|weekofyear", 1, 53),
+    "day": ("day|dom|doy|tag|dia|jour|dag|dayofyear|dayofmonth", 1, 366),
+    "hour": ("hour|hr|time|stunde|hora|heure|uhrzeit", 0, 24),
+    "minute": ("minute|min", 0, 59),
+}
+_FILLERS = {"of", "the", "no", "num", "number", "date", "calendar"}
+_DATE_WORDS = re.compile("date|day|time|month|period|^(ds|dt|ts|ym)$")
+_ORIGIN_WORDS = re.compile("birth|born|dob|built|founded|expir")  # They do not say when a row is.
+_EPOCH_SECONDS = (3e8, 4e9)
+_MIN_TIMES, _MIN_ROWS, _MIN_DATED_SHARE = 3, 20, 0.5
+_SAMPLE_ROWS, _MAX_CANDIDATES = 20_000, 8
+_MIN_ROWS_A_SERIES, _MIN_ROWS_A_GROUP, _MAX_REPEATS = 3, 20, 0.03
+
+
+@dataclass(frozen=True, eq=False)
+class _Column:
+    source: Source
+    values: Floats
+    words: list[str]
+    is_date: bool
+
+    def has_role(self, role: str) -> bool:
+        pattern, low, high = _ROLES[role]
+        is_named = any(re.fullmatch(pattern, word) for word in self.words)
+        if role == "year":  # The values say most, so the name may run on.
+            is_named |= any(re.search("year|^yr", word) for word in self.words)
+        is_within = low <= self.values.min() and self.values.max() <= high
+        is_weekday = role == "day" and self.values.max() <= 7
+        return is_named and is_within and not is_weekday and not self.is_date
+
+    def subject(self, role: str) -> set[str]:
+        """What its name says beside its role, such as "sold"."""
+        others = (word for word in self.words if not re.fullmatch(_ROLES[role][0], word))
+        return set(others) - _FILLERS - set(_ROLES)
+
+
+def timeline_of(
+    frame: pd.DataFrame, encoder: Encoder, read: Tensor, time: str | None, unit: str | None
+) -> Timeline | None:
+    """`time` names the column of times, and `unit` that of the series, if they are known."""
+    columns = _candidates(frame, encoder, read, time)
+    clocks = [
+        _parts_from(own, columns, own.source.name == time)
+        for own in columns
+        if time in (None, own.source.name)
+    ]
+    dated = [own for parts in clocks if parts and (own := _measured(parts, frame, read))]
+    # Of a row's dates, the latest is the nearest to its outcome.
+    timeline, times = max(
+        dated, key=lambda own: own[1].nanmedian(), default=(Timeline({}, []), None)
+    )
+    if unit is not None:
+        timeline = replace(timeline, series=[Source(unit, None, "key")])
+    elif times is not None:
+        timeline = replace(timeline, series=_series(frame, encoder, read, timeline, times))
+    return timeline if timeline.sources else None
+
+
+def names_a_part(name: str) -> bool:
+    """Whether it is plainly the name of a year, a season or the like."""
+    pattern = "|".join(
+        ["season", *(_ROLES[role][0] for role in ("year", "month", "quarter", "week"))]
+    )
+    return any(re.fullmatch(f"(?:{pattern})s?", word) for word in _words(name))
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def _candidates(
+    frame: pd.DataFrame, encoder: Encoder, read: Tensor, time: str | None
+) -> list[_Column]:
+    cells = {lead.column.name: lead.cell for lead in encoder.leads if lead.position is not None}
+    found = []
+    for column in encoder.columns:
+        words = _words(column.name)
+        source = Source(column.name, cells.get(column.name))
+        is_date = isinstance(column, Date)
+        is_named = (
+            _DATE_WORDS.search(" ".join(words))
+            or "year" in column.name.casefold()
+            or any(
+                re.fullmatch(pattern, word) for pattern, _, _ in _ROLES.values() for word in words
+            )
+        )
+        if column.name != time and (
+            _ORIGIN_WORDS.search(" ".join(words)) or not (is_date or is_named)
+        ):
+            continue
+        values = (
+            source.parse(frame[column.name])
+            if source.cell is None
+            else read[:, source.cell].numpy()
+        )
+        known = values[~np.isnan(values)]
+        if len(known) > _MIN_DATED_SHARE * len(values) and not isinstance(column, Text):
+            found.append(_Column(source, known, words, is_date))
+    return found
+
+
+def _parts_from(first: _Column, columns: list[_Column], is_chosen: bool) -> dict[str, Source]:
+    """The clock that starts with this column, and takes each finer part that the table has."""
+    values = first.values
+    is_epoch = _EPOCH_SECONDS[0] < values.min() and values.max() < _EPOCH_SECONDS[1]
+    if first.is_date or (is_epoch and _DATE_WORDS.search(" ".join(first.words))):
+        parts = {"seconds": first.source}
+        seconds = np.unique(values)
+        has_hours = len(seconds) > 1 and np.diff(seconds).min() < 0.9 * SECONDS_A_DAY
+        finer = [] if has_hours else [["hour"], ["minute"]]
+    elif _are_date_digits(values):
+        parts, finer = {"digits": first.source}, [["hour"], ["minute"]] if values[0] > 1e6 else []
+    elif first.has_role("year"):
+        parts, finer = (
+            {"year": first.source},
+            [["month", "quarter", "week"], ["day"], ["hour"], ["minute"]],
+        )
+    else:
+        return {"number": first.source} if is_chosen else {}
+    subject = first.subject("year") - {"dte", "dteday"}
+    for roles in finer:
+        matches = (
+            (role, own.source)
+            for role in roles
+            for own in columns
+            if own.has_role(role)
+            and own.subject(role) <= subject
+            and own.source not in parts.values()
+        )
+        role, source = next(matches, (None, None))
+        if role is not None and source is not None:
+            parts[role] = source
+        if (role is None and "month" not in roles) or role in ("quarter", "week"):
+            break
+    return parts
+
+
+def _are_date_digits(values: Floats) -> bool:
+    """As in 20240317 or 202403."""
+    months, days = np.divmod(values, 100) if values.min() > 1e6 else (values, np.ones(1))
+    years, months = np.divmod(months, 100)
+    ranges = (years, *YEARS), (months, 1, 12), (days, 1, 31)
+    return all(
+        low <= own.min() and own.max() <= high and not (own % 1).any() for own, low, high in ranges
+    )
+
+
+def _measured(
+    parts: dict[str, Source], frame: pd.DataFrame, read: Tensor
+) -> tuple[Timeline, Tensor] | None:
+    """With its end and step, and each row's time. None if that is too little to forecast from."""
+    timeline = Timeline(parts, [])
+    times = timeline.times(timeline.stamps(frame, read))
+    distinct = times[~times.isnan()].unique()
+    if len(distinct) < _MIN_TIMES or (~times.isnan()).sum() < _MIN_ROWS:
+        return None
+    step = float(distinct.diff().median())
+    end, span = float(distinct[-1]) + END_MARGIN * step, float(distinct[-1] - distinct[0])
+    return replace(timeline, end=end, step=step, span=span), times
+
+
+def _series(
+    frame: pd.DataFrame, encoder: Encoder, read: Tensor, timeline: Timeline, times: Tensor
+) -> list[Source]:
+    """The fewest columns that tell apart the rows of one time, or else the finest category."""
+    rows = times.nan_to_num(-torch.inf).argsort(stable=True)[-_SAMPLE_ROWS:].numpy()
+    moments = pd.factorize(times[rows].numpy(), use_na_sentinel=False)[0]
+    told = {source.name for source in timeline.sources}
+    cells = {lead.column.name: lead.cell for lead in encoder.leads}
+    labels: dict[Source, Positions] = {}
+    categories = []
+    for column in encoder.columns:
+        is_number = isinstance(column, Number)
+        if column.name in told or not isinstance(column, Number | Category | Ignored):
+            continue
+        if is_number and (read[rows, cells[column.name]] % 1).any():
+            continue
+        codes = pd.factorize(frame[column.name].iloc[rows], use_na_sentinel=False)[0]
+        if 0 < codes.max() < len(rows) / _MIN_ROWS_A_SERIES:
+            source = (
+                Source(column.name, cells[column.name])
+                if is_number
+                else Source(column.name, None, "key")
+            )
+            labels[source] = codes
+            if isinstance(column, Category) and codes.max() < len(rows) / _MIN_ROWS_A_GROUP:
+                categories.append(source)
+    if _repeats(moments) > 0.3:
+        shuffled = moments[torch.randperm(len(moments)).numpy()]
+        # Beside chance, a series' column leaves few rows of one time alike.
+        alike = {
+            s: _pairs(_joint(moments, own)) / max(_pairs(_joint(shuffled, own)), 1)
+            for s, own in labels.items()
+        }
+        tried = sorted(labels, key=alike.__getitem__)[:_MAX_CANDIDATES]
+        for count in (1, 2, 3):
+            keys = {
+                own: _joint(*(labels[source] for source in own))
+                for own in combinations(tried, count)
+            }
+            telling = [own for own, key in keys.items() if _tells_apart(key, moments, shuffled)]
+            if telling:
+                return list(min(telling, key=lambda own: keys[own].max()))
+        return sorted(categories, key=lambda source: labels[source].max())[-1:]
+    return []
+
+
+def _tells_apart(key: Positions, moments: Positions, shuffled: Positions) -> bool:
+    repeats = _repeats(_joint(moments, key))
+    is_beyond_chance = repeats < _repeats(_joint(shuffled, key)) / 4
+    return bool(
+        repeats <= _MAX_REPEATS and is_beyond_chance and key.max() < len(key) / _MIN_ROWS_A_SERIES
+    )
+
+
+def _joint(*codes: Positions) -> Positions:
+    joint = codes[0]
+    for own in codes[1:]:
+        joint = pd.factorize(joint * (own.max() + 1) + own)[0]
+    return joint
+
+
+def _repeats(codes: Positions) -> float:
+    """The share of rows whose code an earlier row has."""
+    return float(1 - (codes.max() + 1) / len(codes))
+
+
+def _pairs(codes: Positions) -> int:
+    counts = np.bincount(codes)
+    return int(counts @ (counts - 1))
