@@ -24,7 +24,8 @@ def test_time_scores_each_fold_on_later_rows():
         trained = folds.trains(torch.tensor([fold]))[:, 0]
         assert times[trained].max() < times[folds.scored(fold)].min()
     table, price = houses(300)
-    model = dubio.Regressor().fit(table, price, time="sold")
+    # New rows will not say when they are, so the model itself is scored on later rows.
+    model = dubio.Regressor().fit(table.drop(columns="sold"), price, time=table.sold)
     fresh, truth = houses(500, seed=1)
     assert model.rows_["held out"] == pytest.approx(150, abs=5)
     assert 0.84 < metrics.coverage(truth, model.predict_interval(fresh)) < 0.97
