@@ -1,5 +1,6 @@
 """Rows later than training, with and without updates, beside LightGBM and MAPIE."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -116,6 +117,7 @@ def enbpi_score(table, start):
     blocks = BlockBootstrap(n_resamplings=20, n_blocks=10, overlapping=False, random_state=0)
     model = TimeSeriesRegressor(LGBMRegressor(verbose=-1), "enbpi", blocks, agg_function="mean")
     model.fit(X[:start], y[:start])
+    warnings.filterwarnings("ignore", module="mapie")
     intervals = []
     for rows in table.days_from(start):
         intervals.append(model.predict(X[rows], ensemble=True, confidence_level=0.9)[1][..., 0])

@@ -16,6 +16,7 @@ from dubio.storage import storable
 
 _ROWS_PER_COUNTER, _MAX_COUNTERS = 2, 1 << 17
 _MARGIN, _STANDARD_ERRORS = 0.1, 4.0  # Over the share of rows that repeat by chance.
+_CHANCE_REPEATS = 0.02
 _SCRAMBLE = 0x9E3779B97F4A7C15
 
 
@@ -34,6 +35,11 @@ class RowSketch:
         places, signs = _places_and_signs(distinct, size)
         counters = torch.from_numpy(np.bincount(places, signs, size)).short()
         return cls(counters, float(counts[counts > 1].sum() / len(hashes)))
+
+    @property
+    def repeats_by_chance(self) -> bool:
+        """Whether a row that equals an earlier one is more likely new than the same."""
+        return self.repeat_share > _CHANCE_REPEATS
 
     def training_share(self, hashes: NDArray[np.uint64]) -> float:
         """The share of these rows that are training rows, or zero if chance could explain it."""

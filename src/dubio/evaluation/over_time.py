@@ -25,7 +25,8 @@ _WORN_OUT = 1.5  # Times the score of the backtests.
 class History:
     """Each row's time, as a date or a number, and two proper scores to compare the model's with.
 
-    `backtest_score` is from training. `updated_scores` are what updates along the way would give,
+    `backtest_score` is from training, scaled up for any larger spread of the forecasts.
+    `updated_scores` are what updates along the way would give,
     for each of the `stretches`.
     """
 
@@ -65,7 +66,7 @@ def upkeep(assessment: Assessment, history: History) -> Verdict:
     allowed = max(_SHORTFALL, _STANDARD_ERRORS * (level * (1 - level) / n_rows) ** 0.5)
     details = [
         f"The {name} is {readable(score)}. Updates along the way would have made it "
-        f"{readable(updated)}, and in training's backtests it was "
+        f"{readable(updated)}, and training's backtests suggest "
         f"{readable(history.backtest_score)}.",
         f"The latest {len(latest):,} rows are covered {covered:.0%} of the time.",
     ]
@@ -82,7 +83,7 @@ def upkeep(assessment: Assessment, history: History) -> Verdict:
         return Verdict(
             question,
             "note",
-            "Update. Coverage holds, but the forecasts would improve.",
+            "Update. The latest rows are covered, but the forecasts would improve.",
             tuple(details),
         )
     else:

@@ -73,6 +73,13 @@ def slices(assessment: Assessment, columns: list[ProfiledColumn], worth: float =
     return Verdict(question, "fail", answer, details[:_MAX_DETAILS])
 
 
+def learned(n_learned: int, n_rows: int) -> Verdict:
+    answer = f"No. It was updated with {n_learned:,} of these {n_rows:,} rows, which flatters it. "
+    return Verdict(
+        "Are these rows new to the model?", "note", answer + "Evaluate before you update."
+    )
+
+
 def expectation(scores: dict[str, float], level: float) -> Verdict:
     """From the expected score, and the two ends of its interval."""
     name = "accuracy" if "expected_accuracy" in scores else "RMSE"

@@ -140,6 +140,9 @@ class _Graph(nn.Module):
         names = [column.name for column in columns]
         stamps = []
         for source in self.fitted.timeline.sources:
+            if source.reading == "index":
+                stamps.append(torch.full_like(table[:, 0], torch.nan))
+                continue
             place = names.index(source.name)
             column, values = columns[place], table[:, place]
             if isinstance(column, Category):

@@ -20,6 +20,11 @@ from dubio.storage import storable
 _OFFSET = (
     r"^(?P<clock>.*:\d\d(?:\.\d+)?(?: ?[AaPp][Mm])?) ?(?P<offset>Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 )
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_PERIODS = "periods"  # A pattern of its own, since strptime has no quarters.
+_YEAR, _PART = r"(?P<year>(1[6-9]|2[01])\d\d)", r"(?P<part>[qwm]?\d\d?|[a-z]{3,9})"
+_YEAR_FIRST = re.compile(rf"{_YEAR}([-/ ]|(?=[a-z])){_PART}")
+_YEAR_LAST = re.compile(rf"{_PART}\.?[-/ ]{_YEAR}")
 _SEVERAL_OFFSETS = "several offsets"
 _SERIAL = re.compile(r"\d{5}([.,]\d+)?")
 _SERIAL_ADVICE = "that is a spreadsheet's serial number for a day; format the column as dates"
@@ -67,6 +72,8 @@ class DateStyle:
 
     def parse(self, texts: list[str]) -> tuple[pd.Series, Floats]:
         """What each text's clock shows, and its offset from UTC in seconds, or NaN."""
+        if self.pattern == _PERIODS:
+            return DateStyle().parse([_period_start(text) or text for text in texts])
         cells, offsets = _without_offsets(texts)
         own, iso = (
             pd.to_datetime(cells, format=pattern, errors="coerce", utc=True).dt.tz_localize(None)
@@ -180,7 +187,26 @@ def timestamps(values: pd.Series, dialect: Dialect) -> Floats:
     return times
 
 
+def _period_start(text: str) -> str | None:
+    """The first day of a month, quarter or ISO week, as in Jan 2021, Q1 2021 or 2021-W05."""
+    found = _YEAR_FIRST.fullmatch(text.casefold()) or _YEAR_LAST.fullmatch(text.casefold())
+    if found is None:
+        return None
+    year, part = int(found["year"]), found["part"]
+    try:
+        if part[:3] in MONTHS:
+            return date(year, MONTHS.index(part[:3]) + 1, 1).isoformat()
+        number = int(part.lstrip("qwm"))
+        if part[0] == "w":
+            return date.fromisocalendar(year, number, 1).isoformat()
+        return date(year, 3 * number - 2 if part[0] == "q" else number, 1).isoformat()
+    except ValueError:
+        return None
+
+
 def _patterns(text: str) -> list[str]:
+    if not re.fullmatch(r"\d{4}-\d\d", text) and _period_start(text):
+        return [_PERIODS]
     if re.match(r"\d{4}-\d\d(-\d\d|$)", text):
         return ["ISO8601"]
     if re.fullmatch(r"[A-Za-z]{3}-\d\d", text):

@@ -32,6 +32,7 @@ class Table:
     separator: str | None = None
     decimal: str | None = None
     hint: str = ""
+    dates: pd.Series | None = None  # Those that indexed the rows, under the frame's own index.
 
     def holding(self, frame: pd.DataFrame) -> Self:
         """Other rows or columns from the same source."""
@@ -44,7 +45,9 @@ TableLike: TypeAlias = Table | pd.DataFrame | pd.Series | Record | Sequence[Reco
 
 def as_table(X: TableLike) -> Table:
     if isinstance(X, Table):
-        return replace(X, frame=as_table(X.frame).frame)
+        own = as_table(X.frame).frame
+        dates = None if X.dates is None else X.dates.loc[X.frame.index].set_axis(own.index)
+        return replace(X, frame=own, dates=dates)
     if sparse.issparse(X):
         _check_width(np.shape(X)[-1])  # type: ignore[arg-type]
         X = sparse.coo_array(X).toarray()
@@ -68,10 +71,12 @@ def as_table(X: TableLike) -> Table:
     names = [str(name) if named else f"x{name}" for name in frame.columns]
     frame.columns = pd.Index(names, dtype=object)
     check_distinct(frame.columns, "the table")
+    is_dated = isinstance(frame.index, pd.DatetimeIndex | pd.PeriodIndex)
+    dates = pd.Series(frame.index) if is_dated else None
     # Errors name rows by the index, so a batch from a file keeps its row numbers.
     if frame.index.dtype.kind != "i" or not frame.index.is_monotonic_increasing:
         frame.index = pd.RangeIndex(len(frame))
-    return Table(frame, named)
+    return Table(frame, named, dates=dates)
 
 
 def _check_width(n_columns: int) -> None:

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 from helpers import shop_sales
 from sklearn.linear_model import LinearRegression
+from sklearn.tree import DecisionTreeRegressor
 
 import dubio
 from dubio import metrics
@@ -83,3 +84,22 @@ def test_onnx_serves_forecasts_and_updates(shops, tmp_path):
     mean, *_, interval = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
     assert mean == pytest.approx(model.predict(rows), rel=1e-4)
     assert interval == pytest.approx(model.predict_interval(rows), rel=1e-4)
+
+
+def test_an_index_of_dates_is_the_time_and_a_mistyped_one_is_set_aside():
+    table, sales = shop_sales(160, n_shops=1)
+    table.loc[50, "date"] += pd.Timedelta(days=3650)
+    X = table.set_index("date")[["offer"]]
+    model = dubio.Regressor("gp").fit(X[:130], sales[:130])
+    assert model.time_ == "the index, up to 2023-05-11"
+    assert "row 51 is dated 2033" in model.notes_[0]
+    assert model.predict(X[130:]).mean() == pytest.approx(sales[130:].mean(), abs=2)
+    assert model.update(X[130:], sales[130:]).fitted_.forecast.model.n_updated == 30
+
+
+def test_trees_of_your_own_get_dates_as_numbers_and_room_for_a_trend():
+    table, sales = shop_sales(400, n_shops=1)
+    X = table.drop(columns="shop")
+    model = dubio.Regressor(estimator=DecisionTreeRegressor(max_depth=5)).fit(X[:340], sales[:340])
+    assert metrics.coverage(sales[340:], model.predict_interval(X[340:])) > 0.8
+    assert "rmse_of_your_model" in dubio.evaluate(model, X[340:], sales[340:]).scores

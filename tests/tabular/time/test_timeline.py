@@ -17,12 +17,10 @@ def found(**columns):
     table = as_table(pd.DataFrame(columns).assign(x=lambda t: np.sin(t.index)))
     encoder = Encoder.fit(table, [], dubio.Dialect(), {})
     cells = encoder.read(table)
-    timeline = timeline_of(table.frame, encoder, cells, None, None)
+    timeline = timeline_of(table, encoder, cells, None, None)
     if timeline is None:
         return None, None
-    return timeline, timeline.as_moments(
-        timeline.times(timeline.stamps(table.frame, cells)).numpy()
-    )
+    return timeline, timeline.as_moments(timeline.times(timeline.stamps(table, cells)).numpy())
 
 
 def test_the_calendar_agrees_with_pandas():
@@ -59,6 +57,14 @@ def test_the_calendar_agrees_with_pandas():
             },
             MONTHS,
         ),
+        ({"month": MONTHS.dt.strftime("%b %Y")}, MONTHS),
+        ({"m": MONTHS.dt.strftime("%YM%m")}, MONTHS),
+        (
+            {"q": HOURS.dt.to_period("Q").dt.strftime("Q%q %Y")},
+            HOURS.dt.to_period("Q").dt.start_time,
+        ),
+        ({"w": HOURS.dt.strftime("%G-W%V")}, HOURS.dt.to_period("W").dt.start_time),
+        ({"expected": DAYS + pd.to_timedelta(HOURS.index * 37 % 90, "D"), "sent": DAYS}, DAYS),
         ({"joined": DAYS - pd.to_timedelta(HOURS.index % 900, "D"), "ordered": DAYS}, DAYS),
     ],
     ids=lambda own: " ".join(own) if isinstance(own, dict) else "",

@@ -138,3 +138,16 @@ def test_the_commands_update_calibrate_and_watch(shops, command):
     assert "cannot be seen without outcomes" in printed
     assert json.loads(command("evaluate", "model", "new.csv", "--json"))["rows"] == 200
     assert "'sales' is not in" in command("update", "model", "inputs.csv", "-o", "x", fails=True)
+
+
+def test_a_new_series_narrows_as_its_outcomes_arrive(shops):
+    model, table, sales = shops
+    is_new = table.shop == "d"
+    table, sales = table.assign(shop=table.shop.mask(is_new, "new")), sales + 40 * is_new
+    for first in range(0, 120, 4):
+        model.update(table[first : first + 4], sales[first : first + 4])
+    widths = np.ptp(model.predict_interval(table[120:124]), axis=1)
+    assert widths[3] < 2 * widths[:3].mean()
+    assert model.predict(table[123:124]) == pytest.approx(sales.iloc[123], abs=7)
+    verdict = dubio.evaluate(model, table[100:140], sales[100:140]).verdicts[0]
+    assert "updated with 20 of these 40 rows" in verdict.answer

@@ -65,7 +65,9 @@ def for_any_errors(errors: Errors, *, has_series: bool) -> Drift:
     passing = noise.new_tensor([own.passing for own in _BLIND_FILTERS])[:, None] * noise
     levels = []
     for by_series in (False, True)[: 1 + has_series]:
-        lasting = _surprises(_BLIND_FILTERS, by_series) * torch.stack(list(units.values()), 1)
+        lasting = _surprises(_BLIND_FILTERS, by_series, _SURPRISE_MEMORY) * torch.stack(
+            list(units.values()), 1
+        )
         variances = torch.cat([passing[..., None], lasting], 2)
         levels.append(Levels.unknown(components, variances.sqrt(), 0, by_series=by_series))
     levels[0].known.diagonal(dim1=-2, dim2=-1).fill_(1)
@@ -141,9 +143,10 @@ def _levels(
     factors = variances.new_tensor(
         [[_factor(f, own, span) for own in used] for f in _FITTED_FILTERS]
     )
-    surprises = _surprises(_FITTED_FILTERS, by_series) * noise[:, None]
+    memory = max(_SURPRISE_MEMORY, 3 * span)
+    surprises = _surprises(_FITTED_FILTERS, by_series, memory) * noise[:, None]
     stds = torch.cat([factors[:, None] * variances[:, is_used], surprises], 2).sqrt()
-    every = Components.of([*used, Component(_SURPRISE_MEMORY)])
+    every = Components.of([*used, Component(memory)])
     return Levels.unknown(every, stds, float(times[0]), by_series=by_series)
 
 
@@ -154,12 +157,12 @@ def _factor(bank: _Filter, component: Component, span: float) -> float:
     return bank.lasting if component.memory > span else bank.passing
 
 
-def _surprises(filters: Sequence[_Filter], by_series: bool) -> Tensor:
+def _surprises(filters: Sequence[_Filter], by_series: bool, memory: float) -> Tensor:
     """`[filters, 1, 1]`: the lasting variance to which each filter's steps add up."""
     steps = [own.series_surprise if by_series else own.shared_surprise for own in filters]
     return (
         torch.tensor(steps, dtype=torch.float64).clamp(min=_LEAST_SURPRISE)[:, None, None]
-        * _SURPRISE_MEMORY
+        * memory
         / 2
     )
 

@@ -21,8 +21,8 @@ from dubio.storage import storable
 
 # The share of the way that a filter's variance moves toward one new squared error.
 _SPREAD_RATES = (0.002, 0.015, 0.08)
-# Likewise for guessed variances, of which those up to this many times the recent mean are usual.
-_GUESS_RATE, _GUESS_REACH = 0.15, 10
+# Likewise for guessed variances, of which those up to this many times the recent ones are usual.
+_GUESS_RATE, _GUESS_REACH = 0.25, 3
 _WEIGHT_MEMORY = 300  # Independent errors.
 _MIN_LOG_WEIGHT = -9.0
 OUTLIER = 4.0  # Standard deviations. A larger error counts as one of this size.
@@ -151,10 +151,12 @@ class Drift:
 
     def _with_guesses_checked(self, guessed: Tensor, shares: Tensor, squares: Tensor) -> Self:
         """Rows that stay strange, such as a new season's, narrow once outcomes allow it."""
-        step = 1 - (1 - _GUESS_RATE) ** independent_rows(guessed.shape[1])
-        surprise = (shares * (squares.clamp(max=OUTLIER**2) - 1)).mean(1)
-        factors = (self.guess_factors * (1 + step * surprise)).clamp(max=1)
-        usual = self.usual_guesses.lerp(_GUESS_REACH * guessed.mean(1), step)
+        counts = shares.sum(1).clamp(min=1e-30)
+        steps = 1 - (1 - _GUESS_RATE) ** counts.minimum(counts.sqrt())
+        found = (shares * squares.clamp(max=OUTLIER**2)).sum(1) / counts
+        factors = (self.guess_factors * (1 + steps * (found - 1))).clamp(1e-6, 1)
+        typical = guessed.square().sum(1) / guessed.sum(1).clamp(min=1e-30)
+        usual = self.usual_guesses.lerp(_GUESS_REACH * typical, steps)
         return replace(self, guess_factors=factors, usual_guesses=usual)
 
     def _reweighed(self, misses: Tensor, variances: Tensor, classifies: bool) -> Self:

@@ -147,10 +147,14 @@ class Levels:
         levels = replace(self, runs=self.runs.index_copy(0, slots, runs * ~has_jumped))
         if not has_jumped.any():
             return levels
-        sizes = (misses @ members / members.sum(0)).movedim(-1, 0) / self.stds[..., -1]
+        jumps = (misses @ members / members.sum(0)).movedim(-1, 0)
+        return levels.less_sure(slots, jumps.square() * has_jumped)
+
+    def less_sure(self, slots: Tensor, variances: Tensor) -> Self:
+        """With these added to the levels' own, `[slots, filters, outputs]`."""
         known = self.known.clone()
-        known[slots, ..., -2, -2] -= sizes.square() * has_jumped
-        return replace(levels, known=known)
+        known[slots, ..., -2, -2] -= variances / self.stds[..., -1].square()
+        return replace(self, known=known)
 
     def conditioned(
         self, answers: Answers, reading: Reading, precision: Tensor, pull: Tensor

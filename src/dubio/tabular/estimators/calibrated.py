@@ -81,7 +81,7 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         device, deadline = check_device(self.device), self._deadline()
         whole, wide, words = table_of(X)
         unused = {groups: "the group"} if isinstance(groups, str) else {}
-        guides = Guide.of(groups, "groups", whole.frame), Guide.of(time, "time", whole.frame)
+        guides = Guide.of(groups, "groups", whole), Guide.of(time, "time", whole)
         with private_randomness(self._seed(), device), torch.no_grad():
             order = None if guides[1] is None else guides[1].column
             data, found = self._training_set(whole, y, sample_weight, unused, order)
@@ -180,6 +180,15 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         fitted = self._allowing(fitted, outcomes)
         fitted = updating.updated(fitted, inputs, fitted.targets.observed(outcomes))
         self.fitted_ = replace(fitted, seen=seen)
+
+    def count_learned(self, X: TableLike, y: Outcomes) -> int:
+        """How many of these rows `update` has been given."""
+        fitted = self._fitted()
+        if fitted.seen is None or (fitted.sketch is not None and fitted.sketch.repeats_by_chance):
+            return 0
+        numbers = fitted.targets.as_numbers(pd.DataFrame(y))
+        inputs = self.read_inputs(X, cells_only=True)
+        return int((~updating.new_rows(replace(fitted, sketch=None), inputs, numbers)[0]).sum())
 
     def read_outcomes(self, n_rows: int, y: TableLike) -> tuple[Booleans, Outcomes]:
         """Which of so many rows have an outcome, and those outcomes."""

@@ -61,6 +61,7 @@ def evaluate(
         assessment = assess(model, table, outcomes, level)
         scores = overall_scores([assessment])
         del scores["rows"]
+        scores |= _scores_of_own_answers(model, table, outcomes)
         worth = 1.0 if times is None else over_time.independent_share(assessment, times)
         found = [
             verdicts.coverage(assessment, worth),
@@ -71,6 +72,8 @@ def evaluate(
         if times is not None:
             found.insert(1, over_time.upkeep(assessment, _history(model, table, outcomes, times)))
             drawings = over_time.drawings(assessment, times) | drawings
+        if n_seen := model.count_learned(table, outcomes):
+            found.insert(0, verdicts.learned(n_seen, len(outcomes)))
         shown = _with_outcomes(shown, model.target_names_, outcomes)
     found.append(verdicts.more_data(predictive))
     least_known = report.least_known(predictive, answers, shown)
@@ -80,6 +83,18 @@ def evaluate(
 def assess(model: Classifier | Regressor, table: Table, y: Outcomes, level: float) -> Assessment:
     predictive = model.predict_dist(table).as_tensors()
     return Assessment(predictive, y, model.fitted_.calibration, level, model.groups_of(table))
+
+
+def _scores_of_own_answers(
+    model: Classifier | Regressor, table: Table, y: Outcomes
+) -> dict[str, float]:
+    """The other scores are of the distribution, which corrects the user's model."""
+    if model.fitted_.given is None or model.fitted_.seen is not None:
+        return {}
+    answers = model.predict(table)
+    if isinstance(model, Classifier):
+        return {"accuracy_of_your_model": float(np.mean(answers == y))}
+    return {"rmse_of_your_model": float(np.mean((answers - y.astype(float)) ** 2) ** 0.5)}
 
 
 def _times_of_forecasts(model: Classifier | Regressor, table: Table) -> NDArray[np.generic] | None:
@@ -110,7 +125,6 @@ def _history(
     model: Classifier | Regressor, table: Table, y: Outcomes, times: NDArray[np.generic]
 ) -> over_time.History:
     """A copy of the model is updated after each stretch of time."""
-    assert model.fitted_.forecast is not None
     twin, scores = copy.copy(model), []
     for rows in over_time.stretches(times):
         own = table.holding(table.frame.iloc[rows])
@@ -119,7 +133,12 @@ def _history(
         twin.learn_from(
             twin.read_inputs(own), pd.DataFrame(y[rows]).set_axis(model.target_names_, axis=1)
         )
-    return over_time.History(times, model.fitted_.forecast.model.held_out[name][0], scores)
+    backtest = model.backtest_
+    growth = 1.0
+    if "RMSE" in backtest:  # Larger shops, say, have larger errors.
+        spread = model.predict_dist(table).mean.std(0)  # type: ignore[union-attr]
+        growth = max(float(np.mean(spread)) / backtest["RMSE"][1], 1)
+    return over_time.History(times, growth * backtest[name][0], scores)
 
 
 def _shown_columns(

@@ -157,7 +157,8 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
 
     def _also_needed(self) -> list[str]:
         timeline = self._fitted().timeline
-        return [] if timeline is None else [source.name for source in timeline.parts.values()]
+        parts = [] if timeline is None else timeline.parts.values()
+        return [source.name for source in parts if source.reading != "index"]
 
     def _table(self, X: TableLike) -> tuple[Table, Sparse | None]:
         """For a model that was fitted on a wide sparse matrix, a summary of X and its words."""
@@ -182,7 +183,11 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         for first in range(0, max(n_rows, 1), at_once):
             frame = matched.frame if n_rows <= at_once else matched.frame.iloc[first:][:at_once]
             read = fitted.encoder.read(matched.holding(frame))
-            stamps = None if fitted.timeline is None else fitted.timeline.stamps(frame, read)
+            stamps = (
+                None
+                if fitted.timeline is None
+                else fitted.timeline.stamps(matched.holding(frame), read)
+            )
             for own in chunk_slices(read, min(max_rows, _CHUNK_CELLS // n_columns)):
                 positions = slice(first + own.start, first + min(own.stop, len(read)))
                 own_words = None if words is None else words[positions]

@@ -33,8 +33,8 @@ def fit_forecast(
     learner: Learner, data: TrainingSet[Targets], first: Problem, timeline: Timeline
 ) -> Forecast[Targets]:
     """`data` has the targets as they were calibrated, and `first` is its problem for usual rows."""
-    stamps = timeline.stamps(data.table.frame, data.cells)
-    rows = _history(timeline.times(stamps))
+    stamps = timeline.stamps(data.table, data.cells)
+    rows = _history(timeline, timeline.times(stamps))
     stamps, cells = stamps[rows], data.cells[rows]
     times = timeline.times(stamps)
     inputs, encoder = ForecastInputs.fit(data.encoder, cells, timeline, times)
@@ -76,7 +76,7 @@ def fit_forecast(
     start, drift, backtest = backtests.backtested(errors, in_steps, bool(timeline.series))
     if reads_time:
         own = _as_trained(learned.fitted, learned.learner, data, scored)
-        drift = backtests.settled(start.learned(errors_of(own, scored)))
+        drift = _as_unsure_as(errors, backtests.settled(start.learned(errors_of(own, scored))))
     if not problem.keep_rows:
         drift = _without_rare_series(drift, keys)
 
@@ -93,9 +93,10 @@ def fit_forecast(
     )
 
 
-def _history(times: Tensor) -> Tensor:
+def _history(timeline: Timeline, times: Tensor) -> Tensor:
     """Rows that have a time, in its order."""
-    rows = times.argsort(stable=True)[: int((~times.isnan()).sum())]
+    rows = times.argsort(stable=True)
+    rows = rows[timeline.is_within(times[rows])]
     n_earlier = max(len(rows) - _MAX_ROWS // 2, 0)
     earlier = torch.randperm(n_earlier)[: _MAX_ROWS // 2].sort().values
     return torch.cat([rows[earlier], rows[n_earlier:]])
@@ -108,6 +109,14 @@ def _as_trained(
     assert fitted.given is not None
     answers = fitted.given.answers(learner.final, take(data.inputs, rows.numpy()))
     return fitted.believed(Rows(data.x[rows].double(), None, answers))
+
+
+def _as_unsure_as(errors: Errors, drift: Drift) -> Drift:
+    """Until outcomes come, the user's model may be as far off as its copies were on later rows."""
+    residuals, noise = errors.around(torch.zeros_like(errors.outcomes))
+    excess = (residuals.square() - noise * drift.noise_factors[:, None]).mean(1).clamp(min=0)
+    shared = drift.levels[0].less_sure(torch.zeros(1, dtype=torch.long), excess)
+    return replace(drift, levels=[shared, *drift.levels[1:]])
 
 
 def _without_rare_series(drift: Drift, keys: Tensor) -> Drift:

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from dubio._base.checks import listed
 from dubio.files.numbers import mixed_units
+from dubio.files.table import Table
 from dubio.tabular.features.columns import REPEATED_ID, Ignored
 from dubio.tabular.features.encoder import Encoder
 from dubio.tabular.fitting.training_set import TrainingSet
 from dubio.tabular.problem import Problem
 from dubio.tabular.targets.classes import ClassTarget
 from dubio.tabular.targets.numbers import NumericTargets
+from dubio.tabular.time.timeline import Timeline
 
 _SAMPLE_ROWS, _MIN_ROWS = 2000, 100
 _GIVES_AWAY = 0.998  # A rank correlation, or a share of the rows.
@@ -29,6 +31,15 @@ def on_fit(
         *_on_units(frame),
         *_on_weights(data.weight[held_out]),
         *_on_leaks(problem, data.encoder, data.cells),
+    ]
+
+
+def on_dates(timeline: Timeline, table: Table, cells: Tensor) -> list[str]:
+    times = timeline.times(timeline.stamps(table, cells))
+    slips = (~timeline.is_within(times) & ~times.isnan()).nonzero()[:5, 0].tolist()
+    note = "row {} is dated {}, far from all others, so forecasts do not learn from it"
+    return [
+        note.format(table.frame.index[row] + 1, timeline.label(float(times[row]))) for row in slips
     ]
 
 

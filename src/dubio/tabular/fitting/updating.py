@@ -21,7 +21,6 @@ from dubio.tabular.fitting.fitted import Fitted, Targets
 from dubio.tabular.fitting.inputs import Inputs
 
 _CHUNK_ROWS = 4096
-_CHANCE_REPEATS = 0.02  # Of the training rows. Past it, an equal row is more likely new than old.
 
 
 def new_rows(fitted: Fitted[Targets], inputs: Inputs, outcomes: Tensor) -> tuple[Tensor, SeenRows]:
@@ -40,7 +39,7 @@ def new_rows(fitted: Fitted[Targets], inputs: Inputs, outcomes: Tensor) -> tuple
             sketch.check_fresh(sketched, "update it with")
         elif sketch.training_share(sketched[~is_later.numpy()]):
             is_usable = is_later  # A table that has grown still begins with the training rows.
-    may_repeat = sketch is not None and sketch.repeat_share > _CHANCE_REPEATS and not is_later.any()
+    may_repeat = sketch is not None and sketch.repeats_by_chance and not is_later.any()
     seen = fitted.seen or SeenRows.none()
     is_new = seen.are_new(hashes, steps, may_repeat=may_repeat) & is_usable
     return is_new, seen.with_rows(hashes, steps, is_new)

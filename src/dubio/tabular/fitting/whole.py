@@ -11,7 +11,7 @@ from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor
 from dubio.calibration.overlap import RowSketch, labelled_hashes
 from dubio.files.dates import timestamps
-from dubio.files.table import as_column
+from dubio.files.table import Table, as_column
 from dubio.tabular.features.words import words_of
 from dubio.tabular.fitting import notes
 from dubio.tabular.fitting.fitted import Fitted, Targets
@@ -32,9 +32,10 @@ class Guide:
     column: str | None
 
     @classmethod
-    def of(cls, given: TensorLike | None, role: str, frame: pd.DataFrame) -> "Guide | None":
+    def of(cls, given: TensorLike | None, role: str, table: Table) -> "Guide | None":
         if given is None:
             return None
+        frame = table.frame
         values = as_column(given, role, frame)
         if isinstance(given, str):
             return cls(values, given)
@@ -54,14 +55,14 @@ def fit_whole(
     keep_rows: bool,
 ) -> tuple[Fitted[Targets], Learner]:
     """Also the learner, which then holds the user's trained model."""
-    times: Tensor | None = None
-    if time is not None:
-        times = as_tensor(timestamps(time.values[data.kept], data.encoder.dialect))
     timeline = _timeline(data, groups, time)
     is_dated = timeline is not None and bool(timeline.parts)
+    times: Tensor | None = None
+    if time is not None and not is_dated:
+        times = as_tensor(timestamps(time.values[data.kept], data.encoder.dialect))
     # Where new rows will not say when they are, all are taken to be later.
     labels = None if groups is None else groups.values[data.kept]
-    folds = data.folds(labels, None if is_dated else times)
+    folds = data.folds(labels, times)
     vocabularies = []
     if learner.method == "ensemble" and learner.asking is None and data.words is None:
         vocabularies = data.vocabularies()
@@ -76,6 +77,8 @@ def fit_whole(
         holds_rows = fitted.holds_rows or forecast.model.holds_rows
         fitted = replace(fitted, forecast=forecast, held_out=held_out, holds_rows=holds_rows)
     remarks = fitted.notes + notes.on_fit(data, problem, learned.rows)
+    if timeline is not None and is_dated:
+        remarks += notes.on_dates(timeline, data.table, data.cells)
     fitted = replace(
         fitted,
         notes=remarks,
@@ -85,12 +88,16 @@ def fit_whole(
     return fitted, learned.learner
 
 
+def _is_the_index(time: Guide, table: Table) -> bool:
+    return table.dates is not None and time.values.dtype.kind == "M"
+
+
 def _timeline(
     data: TrainingSet[Targets], groups: Guide | None, time: Guide | None
 ) -> Timeline | None:
-    if time is not None and time.column is None:
+    if time is not None and time.column is None and not _is_the_index(time, data.table):
         return None
     unit = data.repeated_id() if groups is None else groups.column
     return timeline_of(
-        data.table.frame, data.encoder, data.cells, None if time is None else time.column, unit
+        data.table, data.encoder, data.cells, None if time is None else time.column, unit
     )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dubio._base.arrays import Floats, Positions
+from dubio.files.table import Table
 from dubio.tabular.features.columns import Category, Date, Ignored, Number, Text
 from dubio.tabular.features.encoder import Encoder
 from dubio.tabular.features.identifiers import YEARS
@@ -29,6 +30,11 @@ _ROLES = {
 _FILLERS = {"of", "the", "no", "num", "number", "date", "calendar"}
 _DATE_WORDS = re.compile("date|day|time|month|period|^(ds|dt|ts|ym)$")
 _ORIGIN_WORDS = re.compile("birth|born|dob|built|founded|expir")  # They do not say when a row is.
+_LATER_WORDS = re.compile(r"\b(end|due|until|next|last|modified|updated|exported|closed)")
+_PLAIN_NAME = re.compile("date|time|date ?time|time ?stamp|day|week|month|period|ds")
+_OUT_OF_ORDER = 0.1  # The share of rows that may step back in time, as a panel's series do.
+# A few rows this far beyond all others, in spans and in the largest other gaps, are slips.
+_SLIP_SPANS, _SLIP_GAPS, _SLIP_ROWS, _SLIP_SHARE = 0.1, 5, 2, 0.002
 _EPOCH_SECONDS = (3e8, 4e9)
 _MIN_TIMES, _MIN_ROWS, _MIN_DATED_SHARE = 3, 20, 0.5
 _SAMPLE_ROWS, _MAX_CANDIDATES = 20_000, 8
@@ -58,25 +64,32 @@ class _Column:
 
 
 def timeline_of(
-    frame: pd.DataFrame, encoder: Encoder, read: Tensor, time: str | None, unit: str | None
+    table: Table, encoder: Encoder, read: Tensor, time: str | None, unit: str | None
 ) -> Timeline | None:
     """`time` names the column of times, and `unit` that of the series, if they are known."""
+    frame = table.frame
     columns = _candidates(frame, encoder, read, time)
-    clocks = [
-        _parts_from(own, columns, own.source.name == time)
-        for own in columns
-        if time in (None, own.source.name)
-    ]
-    dated = [own for parts in clocks if parts and (own := _measured(parts, frame, read))]
-    # Of a row's dates, the latest is the nearest to its outcome.
-    timeline, times = max(
-        dated, key=lambda own: own[1].nanmedian(), default=(Timeline({}, []), None)
-    )
+    firsts = (own for own in columns if time in (None, own.source.name))
+    clocks = [_parts_from(own, columns, own.source.name == time) for own in firsts]
+    if table.dates is not None and time is None:
+        clocks.append({"seconds": Source("the index", None, "index")})
+    dated = [own for parts in clocks if parts and (own := _measured(parts, table, read))]
+    timeline, times = max(dated, key=_likeliness, default=(Timeline({}, []), None))
     if unit is not None:
         timeline = replace(timeline, series=[Source(unit, None, "key")])
     elif times is not None:
         timeline = replace(timeline, series=_series(frame, encoder, read, timeline, times))
     return timeline if timeline.sources else None
+
+
+def _likeliness(clock: tuple[Timeline, Tensor]) -> tuple[bool, bool, bool, float]:
+    """Of being the time of the row itself. The latest of its past dates is nearest its outcome."""
+    timeline, times = clock
+    source = next(iter(timeline.parts.values()))
+    name, moves = " ".join(_words(source.name)), times[~times.isnan()].diff()
+    is_plain = source.reading == "index" or bool(_PLAIN_NAME.fullmatch(name))
+    is_ordered = bool(min((moves < 0).sum(), (moves > 0).sum()) <= _OUT_OF_ORDER * len(moves))
+    return not _LATER_WORDS.search(name), is_plain, is_ordered, float(times.nanmedian())
 
 
 def names_a_part(name: str) -> bool:
@@ -169,17 +182,27 @@ def _are_date_digits(values: Floats) -> bool:
 
 
 def _measured(
-    parts: dict[str, Source], frame: pd.DataFrame, read: Tensor
+    parts: dict[str, Source], table: Table, read: Tensor
 ) -> tuple[Timeline, Tensor] | None:
     """With its end and step, and each row's time. None if that is too little to forecast from."""
     timeline = Timeline(parts, [])
-    times = timeline.times(timeline.stamps(frame, read))
-    distinct = times[~times.isnan()].unique()
+    times = timeline.times(timeline.stamps(table, read))
+    distinct = _without_slips(times[~times.isnan()].sort().values).unique()
     if len(distinct) < _MIN_TIMES or (~times.isnan()).sum() < _MIN_ROWS:
         return None
     step = float(distinct.diff().median())
     end, span = float(distinct[-1]) + END_MARGIN * step, float(distinct[-1] - distinct[0])
     return replace(timeline, end=end, step=step, span=span), times
+
+
+def _without_slips(ordered: Tensor) -> Tensor:
+    """One mistyped year would put the end of training, or its start, far from where it is."""
+    if len(ordered) < _MIN_ROWS:
+        return ordered
+    count = max(_SLIP_ROWS, int(_SLIP_SHARE * len(ordered)))
+    inner = ordered[count:-count]
+    allowed = max(_SLIP_SPANS * float(inner[-1] - inner[0]), _SLIP_GAPS * float(inner.diff().max()))
+    return ordered[(ordered >= inner[0] - allowed) & (ordered <= inner[-1] + allowed)]
 
 
 def _series(

@@ -17,6 +17,7 @@ from dubio.tabular.time.finding import names_a_part
 from dubio.tabular.time.timeline import Timeline
 
 _WEEKDAYS = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
+_VARIED = 0.5
 _STRAIGHT = 0.9995  # A correlation with the time.
 
 
@@ -50,9 +51,14 @@ class ForecastInputs:
                 columns[lead.index] = Ignored(name, "the time")
                 is_kept &= encoder.owners != lead.index
             elif isinstance(lead.column, Date) and has_calendar:
-                columns[lead.index] = Number(name, NumberStyle())
                 is_kept &= encoder.owners != lead.index
-                is_kept[lead.cell] = is_date[lead.cell] = True
+                # The days until a date that hardly varies would only count the time.
+                gaps = (cells[:, lead.cell] / SECONDS_A_DAY - times).numpy()
+                is_useful = np.nanstd(gaps + times.numpy()) > _VARIED * np.nanstd(gaps)
+                columns[lead.index] = (
+                    Number(name, NumberStyle()) if is_useful else Ignored(name, "the time")
+                )
+                is_kept[lead.cell] = is_date[lead.cell] = bool(is_useful)
         features = _features(timeline, times) if has_calendar else []
         inputs = cls(is_kept.nonzero()[:, 0], is_date[is_kept], features)
         for name in features:

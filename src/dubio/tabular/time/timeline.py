@@ -13,10 +13,11 @@ from torch import Tensor
 
 from dubio._base.arrays import Floats
 from dubio.files import cells
+from dubio.files.dates import MONTHS, DateStyle
+from dubio.files.table import Table
 from dubio.storage import storable
 from dubio.tabular.time.calendar import SECONDS_A_DAY, YEAR, days_of
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 END_MARGIN = 0.25  # Steps. The end lies past the last time, so that rounding cannot decide.
 _MAX_LEAP = 3  # Spans of the training rows.
 # The days in one unit of a part, and the value at which it starts.
@@ -26,11 +27,14 @@ _UNITS = {"week": (7, 1), "day": (1, 1), "hour": (1 / 24, 0), "minute": (1 / 144
 @storable("timeline.source")
 @dataclass(frozen=True)
 class Source:
-    """A column, read from the encoder's `cell` or else from its text: as a value, or as a key."""
+    """A column, read from the encoder's `cell` or else from its text: as a value, or as a key.
+
+    The dates that index a frame are a source too.
+    """
 
     name: str
     cell: int | None
-    reading: Literal["value", "key"] = "value"
+    reading: Literal["value", "key", "index"] = "value"
 
     def parse(self, values: pd.Series) -> Floats:
         codes, keys = cells.keys(values)
@@ -57,13 +61,15 @@ class Timeline:
     def sources(self) -> list[Source]:
         return [*self.parts.values(), *self.series]
 
-    def stamps(self, frame: pd.DataFrame, read: Tensor) -> Tensor:
+    def stamps(self, table: Table, read: Tensor) -> Tensor:
         """One column for each of the `sources`. `read` holds the encoder's cells."""
-        columns = []
+        columns, frame = [], table.frame
         for source in self.sources:
             if source.cell is not None:
                 columns.append(read[:, source.cell])
-            elif source.name in frame:
+            elif source.reading == "index" and table.dates is not None:
+                columns.append(torch.tensor(DateStyle().read(table.dates.loc[frame.index])))
+            elif source.reading != "index" and source.name in frame:
                 columns.append(torch.from_numpy(source.parse(frame[source.name])))
             else:
                 columns.append(read.new_full([len(read)], math.nan))
@@ -83,6 +89,10 @@ class Timeline:
         """How far each row lies past the end of training."""
         times = self.times(stamps)
         return (times - times.new_tensor(self.end)) / times.new_tensor(self.step)
+
+    def is_within(self, times: Tensor) -> Tensor:
+        """Whether each is among the training times, and so is no gap or slip."""
+        return (times < self.end) & (times > self.end - self.span - self.step)
 
     def keys(self, stamps: Tensor) -> Tensor:
         """One number for each series. Rows that name none are a series too."""
@@ -143,8 +153,8 @@ def _start_of(parts: dict[str, Tensor]) -> Tensor:
 
 def _value(key: str) -> float:
     """A number, a month's name, or a quarter such as Q3."""
-    if key[:3] in _MONTHS:
-        return _MONTHS.index(key[:3]) + 1
+    if key[:3] in MONTHS:
+        return MONTHS.index(key[:3]) + 1
     number = cells.parse_number(key.removeprefix("q"), ".") if key else None
     return math.nan if number is None else number
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dubio._base.arrays import Floats, Labels, Positions
 from dubio._base.checks import as_tensor, listed
+from dubio.files.dates import DateStyle
 from dubio.files.table import Table, spelled_as
 from dubio.predictive import Predictive
 from dubio.predictive.target_map import TargetMap
@@ -46,7 +47,7 @@ class GivenModel:
     """How to ask the user's model, which is not stored, and how to know it again.
 
     It reads the `columns`, or all if that is None, and those in `categories` with pandas' category
-    type. A classifier has `labels`, and knows them by
+    type. Those in `dates` it reads as seconds. A classifier has `labels`, and knows them by
     their positions if `by_position`.
     """
 
@@ -59,6 +60,7 @@ class GivenModel:
     min_probability: float = _MIN_PROBABILITY
     probe: Probe | None = None
     categories: list[str] = field(default_factory=list)
+    dates: list[str] = field(default_factory=list)
 
     def inputs(self, X: Inputs, table: Table) -> Inputs:
         """`X` in the form that it came in, but with a frame's columns matched by name."""
@@ -73,6 +75,7 @@ class GivenModel:
             return frame.set_axis(self.columns, axis=1)
         names = [spelled_as(name, frame.columns, "the table") for name in self.columns]
         frame = frame[names].set_axis(self.columns, axis=1)
+        frame = frame.assign(**{name: DateStyle().read(frame[name]) for name in self.dates})
         plain = [name for name in self.categories if frame[name].dtype != "category"]
         return frame.astype(dict.fromkeys(plain, "category")) if plain else frame
 

@@ -40,4 +40,15 @@ def described(
     labels = targets.labels if isinstance(targets, ClassTarget) else None
     model = GivenModel(type(own).__name__, frozen, columns, targets.target_map, labels)
     categories = [name for name in columns or [] if table.frame[name].dtype == "category"]
-    return replace(model, categories=categories)
+    dates = [name for name in columns or [] if table.frame[name].dtype.kind == "M"]
+    return replace(
+        model, categories=categories, dates=[] if frozen or _may_read_dates(own) else dates
+    )
+
+
+def _may_read_dates(estimator: Estimator) -> bool:
+    """The usual libraries' bare models refuse them. A pipeline or a class of the user's may not."""
+    library = type(estimator).__module__.partition(".")[0]
+    if library not in ("sklearn", "lightgbm", "xgboost", "catboost"):
+        return True
+    return any("__" in name for name in estimator.get_params())
