@@ -68,9 +68,8 @@ class Folds:
         """Stretches of ordered `times` are dealt out at random, and every row is scored."""
         count = _LARGE_FOLDS if len(times) >= _LARGE_ROWS else _FOLDS
         earlier = torch.searchsorted(times, times)
-        blocks = (earlier * count * _STRETCHES_PER_PART // len(times)).unique(return_inverse=True)[
-            1
-        ]
+        stretches = earlier * count * _STRETCHES_PER_PART // len(times)
+        blocks = stretches.unique(return_inverse=True)[1]
         # Each run of stretches is dealt anew, so that no fold gets the same season every year.
         dealt = torch.rand(_STRETCHES_PER_PART, min(count, int(blocks.max()) + 1)).argsort(1)
         return cls(dealt.flatten()[blocks], blocks, dealt.shape[1])

@@ -106,6 +106,7 @@ class Fitted(Generic[Targets]):
         return self.timeline.steps(inputs.stamps) > 0
 
     def among_training(self, inputs: Inputs) -> Inputs:
+        """With each row's series, but no time: the order of updates stands in for that."""
         if self.timeline is None or inputs.stamps is None:
             return inputs
         return replace(inputs, series=self.timeline.keys(inputs.stamps))
@@ -132,9 +133,8 @@ class Fitted(Generic[Targets]):
         if needed_for_any(~is_later) or not needed_for_any(is_later):
             parts.append(self._moved(self.among_training(inputs[rows_where(~is_later)])))
         if needed_for_any(is_later):
-            parts.append(
-                self.forecast.model._moved(self.for_forecast(inputs[rows_where(is_later)]))
-            )
+            later = self.for_forecast(inputs[rows_where(is_later)])
+            parts.append(self.forecast.model._moved(later))
         predictive = parts[0] if len(parts) == 1 else joined(parts)._take(merging_order(is_later))
         return replace(predictive, is_forecast=is_later)
 

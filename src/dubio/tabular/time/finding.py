@@ -1,20 +1,19 @@
-"""Which of a table's columns tell the time, and which name a series."""
+"""Which of a table's columns tell the time."""
 
 import re
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
-from dubio._base.arrays import Floats, Positions
+from dubio._base.arrays import Floats
 from dubio.files.table import Table
-from dubio.tabular.features.columns import Category, Date, Ignored, Number, Text
+from dubio.tabular.features.columns import Date, Text
 from dubio.tabular.features.encoder import Encoder
 from dubio.tabular.features.identifiers import YEARS
 from dubio.tabular.time.calendar import SECONDS_A_DAY
+from dubio.tabular.time.series import series_of
 from dubio.tabular.time.timeline import END_MARGIN, Source, Timeline
 
 # Each role's words, and the range of its values.
@@ -29,6 +28,7 @@ _ROLES = {
 }
 _FILLERS = {"of", "the", "no", "num", "number", "date", "calendar"}
 _DATE_WORDS = re.compile("date|day|time|month|period|^(ds|dt|ts|ym)$")
+_PART_WORDS = re.compile(rf"year|\b(yr|({'|'.join(own[0] for own in _ROLES.values())})\b)")
 _ORIGIN_WORDS = re.compile("birth|born|dob|built|founded|expir")  # They do not say when a row is.
 _LATER_WORDS = re.compile(r"\b(end|due|until|next|last|modified|updated|exported|closed)")
 _PLAIN_NAME = re.compile("date|time|date ?time|time ?stamp|day|week|month|period|ds")
@@ -37,8 +37,6 @@ _OUT_OF_ORDER = 0.1  # The share of rows that may step back in time, as a panel'
 _SLIP_SPANS, _SLIP_GAPS, _SLIP_ROWS, _SLIP_SHARE = 0.1, 5, 2, 0.002
 _EPOCH_SECONDS = (3e8, 4e9)
 _MIN_TIMES, _MIN_ROWS, _MIN_DATED_SHARE = 3, 20, 0.5
-_SAMPLE_ROWS, _MAX_CANDIDATES = 20_000, 8
-_MIN_ROWS_A_SERIES, _MIN_ROWS_A_GROUP, _MAX_REPEATS = 3, 20, 0.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +76,7 @@ def timeline_of(
     if unit is not None:
         timeline = replace(timeline, series=[Source(unit, None, "key")])
     elif times is not None:
-        timeline = replace(timeline, series=_series(frame, encoder, read, timeline, times))
+        timeline = replace(timeline, series=series_of(frame, encoder, read, timeline, times))
     return timeline if timeline.sources else None
 
 
@@ -111,24 +109,15 @@ def _candidates(
     found = []
     for column in encoder.columns:
         words = _words(column.name)
-        source = Source(column.name, cells.get(column.name))
+        name, source = " ".join(words), Source(column.name, cells.get(column.name))
         is_date = isinstance(column, Date)
-        is_named = (
-            _DATE_WORDS.search(" ".join(words))
-            or "year" in column.name.casefold()
-            or any(
-                re.fullmatch(pattern, word) for pattern, _, _ in _ROLES.values() for word in words
-            )
-        )
-        if column.name != time and (
-            _ORIGIN_WORDS.search(" ".join(words)) or not (is_date or is_named)
-        ):
+        is_likely = is_date or _DATE_WORDS.search(name) or _PART_WORDS.search(name)
+        if column.name != time and (_ORIGIN_WORDS.search(name) or not is_likely):
             continue
-        values = (
-            source.parse(frame[column.name])
-            if source.cell is None
-            else read[:, source.cell].numpy()
-        )
+        if source.cell is None:
+            values = source.parse(frame[column.name])
+        else:
+            values = read[:, source.cell].numpy()
         known = values[~np.isnan(values)]
         if len(known) > _MIN_DATED_SHARE * len(values) and not isinstance(column, Text):
             found.append(_Column(source, known, words, is_date))
@@ -147,13 +136,11 @@ def _parts_from(first: _Column, columns: list[_Column], is_chosen: bool) -> dict
     elif _are_date_digits(values):
         parts, finer = {"digits": first.source}, [["hour"], ["minute"]] if values[0] > 1e6 else []
     elif first.has_role("year"):
-        parts, finer = (
-            {"year": first.source},
-            [["month", "quarter", "week"], ["day"], ["hour"], ["minute"]],
-        )
+        parts = {"year": first.source}
+        finer = [["month", "quarter", "week"], ["day"], ["hour"], ["minute"]]
     else:
         return {"number": first.source} if is_chosen else {}
-    subject = first.subject("year") - {"dte", "dteday"}
+    subject = first.subject("year")
     for roles in finer:
         matches = (
             (role, own.source)
@@ -203,74 +190,3 @@ def _without_slips(ordered: Tensor) -> Tensor:
     inner = ordered[count:-count]
     allowed = max(_SLIP_SPANS * float(inner[-1] - inner[0]), _SLIP_GAPS * float(inner.diff().max()))
     return ordered[(ordered >= inner[0] - allowed) & (ordered <= inner[-1] + allowed)]
-
-
-def _series(
-    frame: pd.DataFrame, encoder: Encoder, read: Tensor, timeline: Timeline, times: Tensor
-) -> list[Source]:
-    """The fewest columns that tell apart the rows of one time, or else the finest category."""
-    rows = times.nan_to_num(-torch.inf).argsort(stable=True)[-_SAMPLE_ROWS:].numpy()
-    moments = pd.factorize(times[rows].numpy(), use_na_sentinel=False)[0]
-    told = {source.name for source in timeline.sources}
-    cells = {lead.column.name: lead.cell for lead in encoder.leads}
-    labels: dict[Source, Positions] = {}
-    categories = []
-    for column in encoder.columns:
-        is_number = isinstance(column, Number)
-        if column.name in told or not isinstance(column, Number | Category | Ignored):
-            continue
-        if is_number and (read[rows, cells[column.name]] % 1).any():
-            continue
-        codes = pd.factorize(frame[column.name].iloc[rows], use_na_sentinel=False)[0]
-        if 0 < codes.max() < len(rows) / _MIN_ROWS_A_SERIES:
-            source = (
-                Source(column.name, cells[column.name])
-                if is_number
-                else Source(column.name, None, "key")
-            )
-            labels[source] = codes
-            if isinstance(column, Category) and codes.max() < len(rows) / _MIN_ROWS_A_GROUP:
-                categories.append(source)
-    if _repeats(moments) > 0.3:
-        shuffled = moments[torch.randperm(len(moments)).numpy()]
-        # Beside chance, a series' column leaves few rows of one time alike.
-        alike = {
-            s: _pairs(_joint(moments, own)) / max(_pairs(_joint(shuffled, own)), 1)
-            for s, own in labels.items()
-        }
-        tried = sorted(labels, key=alike.__getitem__)[:_MAX_CANDIDATES]
-        for count in (1, 2, 3):
-            keys = {
-                own: _joint(*(labels[source] for source in own))
-                for own in combinations(tried, count)
-            }
-            telling = [own for own, key in keys.items() if _tells_apart(key, moments, shuffled)]
-            if telling:
-                return list(min(telling, key=lambda own: keys[own].max()))
-        return sorted(categories, key=lambda source: labels[source].max())[-1:]
-    return []
-
-
-def _tells_apart(key: Positions, moments: Positions, shuffled: Positions) -> bool:
-    repeats = _repeats(_joint(moments, key))
-    is_beyond_chance = repeats < _repeats(_joint(shuffled, key)) / 4
-    return bool(
-        repeats <= _MAX_REPEATS and is_beyond_chance and key.max() < len(key) / _MIN_ROWS_A_SERIES
-    )
-
-
-def _joint(*codes: Positions) -> Positions:
-    joint = codes[0]
-    for own in codes[1:]:
-        joint = pd.factorize(joint * (own.max() + 1) + own)[0]
-    return joint
-
-
-def _repeats(codes: Positions) -> float:
-    """The share of rows whose code an earlier row has."""
-    return float(1 - (codes.max() + 1) / len(codes))
-
-
-def _pairs(codes: Positions) -> int:
-    counts = np.bincount(codes)
-    return int(counts @ (counts - 1))

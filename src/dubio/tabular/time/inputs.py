@@ -17,7 +17,6 @@ from dubio.tabular.time.finding import names_a_part
 from dubio.tabular.time.timeline import Timeline
 
 _WEEKDAYS = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
-_VARIED = 0.5
 _STRAIGHT = 0.9995  # A correlation with the time.
 
 
@@ -44,47 +43,19 @@ class ForecastInputs:
         is_kept = torch.ones(cells.shape[1], dtype=torch.bool)
         is_date = ~is_kept
         for lead in encoder.leads:
-            name = lead.column.name
-            if name in told or (
-                has_calendar and _is_a_clock(cells[:, lead.cell], times, lead.column)
-            ):
+            name, values = lead.column.name, cells[:, lead.cell]
+            is_time = name in told or (has_calendar and _is_a_clock(values, times, lead.column))
+            is_other_date = has_calendar and isinstance(lead.column, Date) and not is_time
+            if is_time or is_other_date:
                 columns[lead.index] = Ignored(name, "the time")
                 is_kept &= encoder.owners != lead.index
-            elif isinstance(lead.column, Date) and has_calendar:
-                is_kept &= encoder.owners != lead.index
-                # The days until a date that hardly varies would only count the time.
-                gaps = (cells[:, lead.cell] / SECONDS_A_DAY - times).numpy()
-                is_useful = np.nanstd(gaps + times.numpy()) > _VARIED * np.nanstd(gaps)
-                columns[lead.index] = (
-                    Number(name, NumberStyle()) if is_useful else Ignored(name, "the time")
-                )
-                is_kept[lead.cell] = is_date[lead.cell] = bool(is_useful)
+            if is_other_date and _varies(values / SECONDS_A_DAY, times):
+                columns[lead.index] = Number(name, NumberStyle())
+                is_kept[lead.cell] = is_date[lead.cell] = True
         features = _features(timeline, times) if has_calendar else []
         inputs = cls(is_kept.nonzero()[:, 0], is_date[is_kept], features)
-        for name in features:
-            is_weekday = name == "weekday"
-            columns.append(
-                Category(name, _WEEKDAYS, [], False, [])
-                if is_weekday
-                else Number(name, NumberStyle())
-            )
-        if not features and not is_kept.any():
-            columns.append(Number("nothing", NumberStyle()))
-        values = iter(inputs.of(cells, times).T.numpy())
-        scalings = []
-        for index, column in enumerate(columns):
-            is_old = index < len(encoder.columns) and column is encoder.columns[index]
-            width = (
-                int((encoder.owners == index).sum())
-                if is_old
-                else int(not isinstance(column, Ignored))
-            )
-            own = [next(values) for _ in range(width)]
-            if is_old:
-                scalings.append(encoder.scalings[index])
-            else:
-                scalings.append([Scaling.fit(own[0])] if isinstance(column, Number) else [])
-        return inputs, replace(encoder, columns=columns, scalings=scalings)
+        columns += map(_column_of, features or ([] if is_kept.any() else ["nothing"]))
+        return inputs, _encoder_of(columns, inputs.of(cells, times), encoder)
 
     def of(self, cells: Tensor, times: Tensor) -> Tensor:
         parts = [FEATURES[name](times)[:, None] for name in self.features]
@@ -92,6 +63,32 @@ class ForecastInputs:
             kept = cells[:, self.cells]
             parts.insert(0, (kept / SECONDS_A_DAY - times[:, None]).where(self.is_date, kept))
         return torch.cat(parts, 1) if parts else torch.zeros_like(times[:, None])
+
+
+def _column_of(feature: str) -> Column:
+    if feature == "weekday":
+        return Category(feature, _WEEKDAYS, [], exact_case=False, spellings=[])
+    return Number(feature, NumberStyle())
+
+
+def _encoder_of(columns: list[Column], cells: Tensor, old: Encoder) -> Encoder:
+    """A column that is as it was keeps its scalings."""
+    scalings: list[list[Scaling]] = []
+    cell = 0
+    for index, column in enumerate(columns):
+        if index < len(old.columns) and column is old.columns[index]:
+            scalings.append(old.scalings[index])
+        elif isinstance(column, Number):
+            scalings.append([Scaling.fit(cells[:, cell].numpy())])
+        else:
+            scalings.append([])
+        cell += 1 if isinstance(column, Category) else len(scalings[-1])
+    return replace(old, columns=columns, scalings=scalings)
+
+
+def _varies(days: Tensor, times: Tensor) -> bool:
+    """The days until a date that hardly varies would only count the time."""
+    return bool(np.nanstd(days.numpy()) > np.nanstd((days - times).numpy()) / 2)
 
 
 def periods(timeline: Timeline, times: Tensor) -> list[float]:
@@ -115,11 +112,9 @@ def _features(timeline: Timeline, times: Tensor) -> list[str]:
     if WEEK in found:
         names.append("weekday")
     if YEAR in found:
-        names += [
-            "sine of the season",
-            "cosine of the season",
-            *(["day of the month"] if WEEK in found else []),
-        ]
+        names += ["sine of the season", "cosine of the season"]
+    if YEAR in found and WEEK in found:
+        names.append("day of the month")
     return names
 
 
@@ -135,11 +130,11 @@ def _is_a_clock(values: Tensor, times: Tensor, column: Column) -> bool:
     # A category's code stands for one stretch of time, as a rising number does.
     if len(changes) >= len(values.unique()) or isinstance(column, Date):
         return False
-    is_new_month = times[changes].floor() - day_of_month(times[changes]) + 1 > times[changes - 1]
+    starts = times[changes].floor() - day_of_month(times[changes]) + 1
+    is_new_month = starts > times[changes - 1]
     months = (torch.cat([times[:1], times[changes], times[-1:]]).diff() * 12 / YEAR).round()
     is_regular = any(
         (months[1:-1] == length).all() and months.max() <= length for length in (1, 3, 12)
     )
-    starts = times[changes].floor() - day_of_month(times[changes]) + 1
     is_new_year = (((starts + 3) / YEAR) % 1 < 0.02).all()
     return bool(is_new_month.all() and is_regular and (len(changes) > 1 or is_new_year))
