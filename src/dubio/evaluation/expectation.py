@@ -16,10 +16,13 @@ from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 _NEARBY_SHARE = 0.15
 _SQUARE_SPREAD = 2.0  # The standard deviation of a squared error, over its mean.
 _IGNORANCE_ERROR = 0.75  # As a share of itself.
+_CHANGE_ERROR = 0.15  # Likewise, of how far the learned noise is from its average, in logs.
 
 
-def expected_scores(predictive: Predictive, n_calibration: int, level: float) -> dict[str, float]:
-    """The accuracy or the RMSE, with the two ends of an interval at this level."""
+def expected_scores(
+    predictive: Predictive, held_out: float, n_calibration: int, level: float
+) -> dict[str, float]:
+    """The accuracy or the RMSE, which was `held_out` in training, with an interval's two ends."""
     predictive = predictive.as_tensors()
     radius = NormalDist().inv_cdf((1 + level) / 2)
     luck = math.sqrt(1 / len(predictive) + 1 / (_NEARBY_SHARE * n_calibration))
@@ -27,7 +30,7 @@ def expected_scores(predictive: Predictive, n_calibration: int, level: float) ->
         name, ends = "accuracy", _accuracy(predictive, luck, radius)
     else:
         assert isinstance(predictive, RegressionPredictive)
-        name, ends = "rmse", _rmse(predictive, luck, radius)
+        name, ends = "rmse", _rmse(predictive, held_out, luck, radius)
     keys = (f"expected_{name}{ending}" for ending in ("_lower", "", "_upper"))
     found = dict(zip(keys, ends.tolist(), strict=True))
     return dict(sorted(found.items()))
@@ -45,9 +48,10 @@ def _accuracy(predictive: ClassPredictive, luck: float, radius: float) -> Tensor
     return 1 - (errors.logit() + moves).sigmoid()
 
 
-def _rmse(predictive: RegressionPredictive, luck: float, radius: float) -> Tensor:
+def _rmse(predictive: RegressionPredictive, held_out: float, luck: float, radius: float) -> Tensor:
     total = predictive.total
     unevenness = total.square().mean().sqrt() / total.mean()
     doubt = _IGNORANCE_ERROR * predictive.epistemic.mean() / total.mean()
-    spread = ((_SQUARE_SPREAD * unevenness * luck) ** 2 + doubt**2).sqrt()
+    change = _CHANGE_ERROR * (total.mean() / max(held_out**2, 1e-300)).log().clamp(-3, 3)
+    spread = ((_SQUARE_SPREAD * unevenness * luck) ** 2 + doubt**2 + change**2).sqrt()
     return (total.mean() * (torch.tensor([-radius, 0, radius]) * spread).exp()).sqrt()

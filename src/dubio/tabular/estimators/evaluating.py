@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -55,7 +56,8 @@ def evaluate(
     drawings = report.drawings_of_inputs(predictive, novelty)
     shown = table.frame[_shown_columns(model, table.frame.columns, show)]
     if outcomes is None:
-        scores = expected_scores(predictive, model.rows_["held out"], level)
+        held_out = model.held_out_["accuracy" if isinstance(model, Classifier) else "RMSE"][0]
+        scores = expected_scores(predictive, held_out, model.rows_["held out"], level)
         found = [verdicts.expectation(scores, level), drift]
     else:
         assessment = assess(model, table, outcomes, level)
@@ -130,13 +132,12 @@ def _history(
         own = table.holding(table.frame.iloc[rows])
         name, score = assess(twin, own, y[rows], 0.9).proper_score
         scores.append(score)
-        twin.learn_from(
-            twin.read_inputs(own), pd.DataFrame(y[rows]).set_axis(model.target_names_, axis=1)
-        )
+        with suppress(ValueError):  # Rows that `update` would refuse can still be scored.
+            twin.learn_from(twin.read_inputs(own), pd.DataFrame(y[rows]))
     backtest = model.backtest_
     growth = 1.0
     if "RMSE" in backtest:  # Larger shops, say, have larger errors.
-        spread = model.predict_dist(table).mean.std(0)  # type: ignore[union-attr]
+        spread = model.predict(table).std(0)
         growth = max(float(np.mean(spread)) / backtest["RMSE"][1], 1)
     return over_time.History(times, growth * backtest[name][0], scores)
 
