@@ -13,6 +13,7 @@ from dubio.calibration.online.levels import Levels
 from dubio.calibration.online.seen import SeenRows
 from dubio.calibration.online.thresholds import TrackedThresholds, tracked_levels
 from dubio.calibration.online.variances import fit_variances
+from dubio.calibration.overlap import RowSketch, row_hashes
 
 COMPONENTS = [
     Component(3.0),
@@ -90,3 +91,12 @@ def test_rows_are_known_again_after_their_hashes_are_gone():
     found = seen.are_new(hashes, times, may_repeat=False)
     assert found[:50_000].sum() <= 1
     assert found[50_000:].all()
+
+
+def test_no_new_row_or_small_batch_is_taken_for_training_rows():
+    hashes = row_hashes(torch.randn(60_000, 3))
+    sketch = RowSketch.fit(hashes[:10_000])
+    for size in (1, 48):
+        batches = hashes[10_000:58_000].reshape(-1, size)[:5000]
+        assert not any(sketch.training_share(own, often=True) for own in batches)
+    assert sketch.training_share(hashes[:200], often=True) > 0.7

@@ -16,6 +16,7 @@ from dubio.storage import storable
 
 _ROWS_PER_COUNTER, _MAX_COUNTERS = 2, 1 << 17
 _MARGIN, _STANDARD_ERRORS = 0.1, 4.0  # Over the share of rows that repeat by chance.
+_REPEATED_STANDARD_ERRORS = 6.0  # For a question that is asked of every batch.
 _CHANCE_REPEATS = 0.02
 _SCRAMBLE = 0x9E3779B97F4A7C15
 
@@ -41,20 +42,17 @@ class RowSketch:
         """Whether a row that equals an earlier one is more likely new than the same."""
         return self.repeat_share > _CHANCE_REPEATS
 
-    def training_share(self, hashes: NDArray[np.uint64]) -> float:
+    def training_share(self, hashes: NDArray[np.uint64], *, often: bool = False) -> float:
         """The share of these rows that are training rows, or zero if chance could explain it."""
         places, signs = _places_and_signs(np.unique(hashes), len(self.counters))
         counters = self.counters.double().numpy()
-        share = float(np.mean(counters[places] * signs))
+        share = min(float(np.mean(counters[places] * signs)), 1)
         error = np.sqrt(np.mean(counters**2) / len(signs))
-        return (
-            min(share, 1)
-            if share > self.repeat_share + max(_MARGIN, _STANDARD_ERRORS * error)
-            else 0
-        )
+        margin = error * (_REPEATED_STANDARD_ERRORS if often else _STANDARD_ERRORS)
+        return share if share > self.repeat_share + max(_MARGIN, margin) else 0
 
-    def check_fresh(self, hashes: NDArray[np.uint64], purpose: str) -> None:
-        if share := self.training_share(hashes):
+    def check_fresh(self, hashes: NDArray[np.uint64], purpose: str, *, often: bool = False) -> None:
+        if share := self.training_share(hashes, often=often):
             raise ValueError(
                 f"about {share:.0%} of these rows are training rows, on which the model errs too "
                 f"little; {purpose} rows that it has not seen"

@@ -36,7 +36,7 @@ def new_rows(fitted: Fitted[Targets], inputs: Inputs, outcomes: Tensor) -> tuple
     is_usable = torch.ones_like(is_later)
     if sketch is not None and not is_later.all():
         if fitted.forecast is None:
-            sketch.check_fresh(sketched, "update it with")
+            sketch.check_fresh(sketched, "update it with", often=True)
         elif sketch.training_share(sketched[~is_later.numpy()]):
             is_usable = is_later  # A table that has grown still begins with the training rows.
     may_repeat = sketch is not None and sketch.repeats_by_chance and not is_later.any()
