@@ -114,10 +114,10 @@ def lightgbm_scores(table, start):
 
 def enbpi_score(table, start):
     X, y = np.nan_to_num(table.with_calendar(), nan=-200), table.y
+    warnings.filterwarnings("ignore", module="mapie")
     blocks = BlockBootstrap(n_resamplings=20, n_blocks=10, overlapping=False, random_state=0)
     model = TimeSeriesRegressor(LGBMRegressor(verbose=-1), "enbpi", blocks, agg_function="mean")
     model.fit(X[:start], y[:start])
-    warnings.filterwarnings("ignore", module="mapie")
     intervals = []
     for rows in table.days_from(start):
         intervals.append(model.predict(X[rows], ensemble=True, confidence_level=0.9)[1][..., 0])

@@ -103,3 +103,11 @@ def test_trees_of_your_own_get_dates_as_numbers_and_room_for_a_trend():
     model = dubio.Regressor(estimator=DecisionTreeRegressor(max_depth=5)).fit(X[:340], sales[:340])
     assert metrics.coverage(sales[340:], model.predict_interval(X[340:])) > 0.8
     assert "rmse_of_your_model" in dubio.evaluate(model, X[340:], sales[340:]).scores
+
+
+def test_a_trend_that_bends_stays_inside_far_forecasts():
+    years = np.arange(1200) / 24
+    table = pd.DataFrame({"date": pd.date_range("1960", periods=1200, freq="SMS")})
+    y = years + 0.012 * years**2 + np.random.default_rng(0).normal(0, 0.3, 1200)
+    model = dubio.Regressor(time_limit=2).fit(table[:840], y[:840])
+    assert metrics.coverage(y[840:], model.predict_interval(table[840:])) > 0.85

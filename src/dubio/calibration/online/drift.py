@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dubio.calibration.online.errors import LEAST_PROBABILITY, Answers, Errors, by_row
-from dubio.calibration.online.levels import Levels
+from dubio.calibration.online.levels import Levels, Reading
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.families import Symmetric
 from dubio.storage import storable
@@ -61,6 +61,9 @@ class Drift:
     `[rates, filters, outputs]`. `persistence` is the share of a trend that backtests support.
     Outcomes have shown that guessed variances of up to `usual_guesses` should be multiplied
     by the `guess_factors`.
+
+    Two doubts are beyond any backtest. A trend may be off by `trend_error` times itself, and
+    one `span` of the history ahead, the variance has grown by `relation_change` times itself.
     """
 
     levels: list[Levels]
@@ -71,6 +74,9 @@ class Drift:
     guess_factors: Tensor
     usual_guesses: Tensor
     persistence: float = 1.0
+    trend_error: float = 0.0
+    span: float = 1.0
+    relation_change: float = 0.0
     least_probability: float = LEAST_PROBABILITY
 
     @classmethod
@@ -91,6 +97,9 @@ class Drift:
         noise_factor = scaled.sum(0) * self.noise_factors[:, None]
         trend = (weights.sum(0) * _total(map(Levels.trend, self.levels, readings))).sum(0)
         guess_factor = self._guessed(answers) / answers.guessed.clamp(min=1e-30)
+        ahead = ((answers.times - self.levels[0].times) / self.span).clamp(0, 1)
+        changed = self.relation_change * ahead * (variance + noise_factor * answers.variances / 2)
+        variance = variance + changed + (self.trend_error * trend).square()
         belief = Belief(mean, variance, trend, noise_factor.expand_as(mean), guess_factor)
         return belief.tempered(self.persistence)
 
@@ -131,11 +140,9 @@ class Drift:
         noise = noise + 1e-9 * variances
         if not errors.classifies:
             expected = (covariance + noise.diag_embed()) * usual_scales[..., None]
-            levels = [own.after_jumps(reading, misses, expected) for own, reading in pairs]
-            if any(new.known is not old.known for new, (old, _) in zip(levels, pairs, strict=True)):
-                pairs = [(own, own.read(answers)) for own in levels]
+            pairs, has_jumped = _after_jumps(pairs, answers, misses, expected)
+            if has_jumped:
                 covariance = _total(own.covariance(answers, reading) for own, reading in pairs)
-            pairs = [(own, reading) for own, (_, reading) in zip(levels, pairs, strict=True)]
             allowed = covariance.diagonal(dim1=-2, dim2=-1) + noise
             noise = noise + (misses.square() / (OUTLIER**2 * usual_scales) - allowed).clamp(min=0)
         precision = torch.linalg.inv(covariance + noise.diag_embed())
@@ -176,6 +183,19 @@ class Drift:
         # A filter that was far behind must soon be able to lead again.
         log_weights = (log_weights - log_weights.amax((0, 1))).clamp(min=_MIN_LOG_WEIGHT)
         return replace(self, scales=scales, log_weights=log_weights)
+
+
+def _after_jumps(
+    pairs: list[tuple[Levels, Reading]], answers: Answers, misses: Tensor, covariance: Tensor
+) -> tuple[list[tuple[Levels, Reading]], bool]:
+    """The levels and their readings, and whether any level was found to have jumped."""
+    found, any_jumped = [], False
+    for before, reading in pairs:
+        levels = before.after_jumps(reading, misses, covariance)
+        has_jumped = levels.known is not before.known
+        found.append((levels, levels.read(answers) if has_jumped else reading))
+        any_jumped |= has_jumped
+    return found, any_jumped
 
 
 def _total(parts: Iterable[Tensor]) -> Tensor:

@@ -22,6 +22,7 @@ from dubio.tabular.folds import Folds
 from dubio.tabular.members.own.given import take
 from dubio.tabular.problem import Problem, Rows
 from dubio.tabular.time import backtests
+from dubio.tabular.time.calendar import YEAR
 from dubio.tabular.time.detrending import slow_level, steadying_weights
 from dubio.tabular.time.inputs import ForecastInputs, periods
 from dubio.tabular.time.timeline import Timeline
@@ -77,6 +78,9 @@ def fit_forecast(
     if reads_time:
         own = _as_trained(learned.fitted, learned.learner, data, scored)
         drift = _as_unsure_as(errors, backtests.settled(start.learned(errors_of(own, scored))))
+    span = float(times[-1] - times[0])
+    is_short = "number" not in timeline.parts and span < 2 * YEAR
+    drift = backtests.with_untested_doubts(drift, span / timeline.step, is_short=is_short)
     if not problem.keep_rows:
         drift = _without_rare_series(drift, keys)
 

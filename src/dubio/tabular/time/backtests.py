@@ -18,6 +18,7 @@ _WARM_UP = 0.25  # The share of the rows before the first forecast.
 _PERSISTENCES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5)
 _TREND_CREDIT = 0.02  # Of the loss. Backtests must gain this much to overrule the filter.
 _PRIOR_ROWS = 10
+_TREND_ERROR, _SHORT_HISTORY_CHANGE = 0.3, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +116,12 @@ def _origins(times: Tensor) -> list[int]:
     wanted = torch.linspace(_WARM_UP * len(times), len(times) - 1, _ORIGINS).long()
     origins = torch.searchsorted(times, times[wanted]).unique()
     return origins[origins > 0].tolist()
+
+
+def with_untested_doubts(drift: Drift, span: float, *, is_short: bool) -> Drift:
+    """A trend may bend. In a short history, growth may also have been put down to the weather."""
+    change = _SHORT_HISTORY_CHANGE if is_short else 0.0
+    return replace(drift, trend_error=_TREND_ERROR, span=span, relation_change=change)
 
 
 def settled(drift: Drift) -> Drift:
