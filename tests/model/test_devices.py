@@ -95,6 +95,11 @@ USES = {
     "neighbours": detector(dubio.NearestNeighbours),
     "energy": detector(dubio.Energy),
 }
+# A GPU's generator gives other dropout masks and weights than the CPU's.
+DRAWN_ON_THE_DEVICE = {
+    *("learned noise", "moved later", "classes", "prior", "variational"),
+    *("ensemble", "bagging", "dropout"),
+}
 
 
 @pytest.mark.parametrize("mps", [False, True])
@@ -110,3 +115,15 @@ def test_no_operation_mixes_devices_or_needs_float64_on_mps(name, mps):
 def test_the_pretend_device_notices_a_mix():
     with second_device() as device, pytest.raises(AssertionError, match="two devices"):
         X.to(device) + X
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("name", USES)
+def test_cuda_gives_the_answers_of_the_cpu(name):
+    expected = USES[name](torch.device("cpu"))
+    torch.manual_seed(0)
+    found = USES[name](torch.device("cuda", 0)).cpu()
+    assert found.shape == expected.shape
+    if name not in DRAWN_ON_THE_DEVICE:
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    assert not found.isnan().any()
