@@ -12,7 +12,7 @@ from dubio._base.randomness import private_randomness
 from dubio._base.replicas import replica
 from dubio.likelihoods import Categorical
 from dubio.model import Model
-from dubio.predictive.latent import Latent
+from dubio.model.opinions import mean_of
 
 __all__ = ["fgsm", "pgd"]
 
@@ -59,8 +59,7 @@ def pgd(
             for _ in range(steps):
                 with torch.enable_grad():
                     free = moved.detach().requires_grad_()
-                    output = model(free)
-                    output = output.mean if isinstance(output, Latent) else output
+                    output = mean_of(model(free))
                     fit = model.likelihood.log_prob(output, labels.to(free.device)).logsumexp(0)
                     (slope,) = torch.autograd.grad(fit.sum(), free)
                 moved = (moved - size * slope.sign()).clamp(start - epsilon, start + epsilon)

@@ -39,23 +39,34 @@ def abstention_threshold(
 
     Thresholds are tested in order by exact binomial tests (Angelopoulos et al. 2021). A test that
     passes hands its allowance on, and a few thresholds get a fresh share of it.
+
+    Maps `[N, ...]` give a threshold for each position's doubt, and NaN in either marks a position
+    to leave out. Positions of one row that err together count as one, by an estimate from these
+    rows, so the confidence is then approximate.
     """
     are_integers = not as_tensor(doubt).is_floating_point()
+    maps = as_array(doubt), as_array(wrong)
     doubt, wrong = _by_doubt(doubt, wrong)
     if not np.isin(wrong, (0, 1)).all():
         raise ValueError("wrong must hold True or False for each row")
     check_level(risk, "risk")
     alpha = 1 - check_level(confidence, "confidence")
 
+    worth = 1 / _design_effect(*maps, risk, alpha) if maps[0].ndim > 1 else 1.0
+
     def fewest_rows(errors: int, share: float) -> float:
         """The fewest that pass a test at this share of alpha, with so many errors among them."""
-        return min(scipy.stats.nbinom.isf(share * alpha, errors + 1, risk) + errors + 1, len(doubt))
+        return min(
+            (scipy.stats.nbinom.isf(share * alpha, errors + 1, risk) + errors + 1) / worth,
+            len(doubt),
+        )
 
     main_run = np.linspace(fewest_rows(_BEARABLE_ERRORS, _STARTS[1]), len(doubt), _CANDIDATES)
     ranks = np.append(fewest_rows(0, _STARTS[0]), main_run).astype(int)
     limits = np.append(_just_below(doubt), np.inf)[ranks]
     accepted = np.searchsorted(doubt, limits, side="right")
-    p_values = scipy.stats.binom.cdf(np.append(0, wrong.cumsum())[accepted], accepted, risk)
+    errors = np.append(0, wrong.cumsum())[accepted]
+    p_values = scipy.stats.binom.cdf(np.round(errors * worth), np.floor(accepted * worth), risk)
     threshold = -math.inf
     allowance = 0.0
     for position, (limit, p_value) in enumerate(zip(limits, p_values, strict=True)):
@@ -67,6 +78,25 @@ def abstention_threshold(
     if are_integers and math.isfinite(threshold):
         return _for_integers(float(threshold))
     return float(threshold)
+
+
+def _design_effect(doubt: Floats, wrong: Floats, risk: float, alpha: float) -> float:
+    """How many positions are worth one independent row, near the threshold that has this risk."""
+    shares, risks = risk_coverage(doubt, wrong)
+    counted = ~np.isnan(doubt + wrong)
+    share = shares[np.append(0, np.flatnonzero(risks <= risk))[-1]]
+    accepted = (counted & (doubt <= np.quantile(doubt[counted], share))).reshape(len(doubt), -1)
+    sizes = accepted.sum(1)
+    errors = np.where(accepted, wrong.reshape(accepted.shape), 0).sum(1)
+    rate, n_rows = errors.sum() / sizes.sum(), np.count_nonzero(sizes)
+    if n_rows < 2:
+        return float(sizes.sum())
+    if not 0 < rate < 1:
+        return float(sizes.mean())
+    observed = np.square(errors - rate * sizes).sum()
+    # The spread is itself an estimate, which the rare bad rows would have raised.
+    observed *= n_rows / scipy.stats.chi2.ppf(alpha, n_rows - 1)
+    return max(float(observed / (sizes.sum() * rate * (1 - rate))), 1.0)
 
 
 def _for_integers(limit: float) -> float:
@@ -118,6 +148,9 @@ def label_next(epistemic: TensorLike, features: TensorLike, n: int) -> Positions
 
 def _by_doubt(doubt: TensorLike, losses: TensorLike) -> tuple[Floats, Floats]:
     doubt, losses = as_array(doubt), as_array(losses)
+    if doubt.ndim > 1 and doubt.shape == losses.shape:
+        counted = ~np.isnan(doubt + losses)
+        doubt, losses = doubt[counted], losses[counted]
     if doubt.ndim != 1 or doubt.shape != losses.shape or not len(doubt):
         shapes = f"{list(doubt.shape)} and {list(losses.shape)}"
         raise ValueError(f"each row needs one doubt and one loss; got {shapes}")

@@ -1,5 +1,7 @@
 """Scores of predictions. Each takes the outcomes first, and returns the mean over rows.
 
+For maps and for several labels, the mean is over the positions and labels that have an outcome.
+
 Lower is better, but for `coverage` and `auroc`. `scorer` makes one a scikit-learn scorer.
 """
 
@@ -20,8 +22,11 @@ from dubio._base.checks import (
     check_level,
     match_targets,
 )
+from dubio._base.grid import Grid
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.base import Values
+from dubio.predictive.classification import IGNORED
+from dubio.predictive.labels import zeros_and_ones
 
 __all__ = [
     "auroc",
@@ -37,7 +42,7 @@ __all__ = [
     "width",
 ]
 
-# A Predictive, or bare probabilities: `[N, K]`, or class 1's alone as `[N]` or `[N, 1]`.
+# A Predictive, or bare probabilities as `probs` has them, or class 1's alone as `[N]` or `[N, 1]`.
 Prediction = Predictive[Tensor] | Predictive[Floats] | TensorLike
 
 # The CRPS is integrated between these quantiles. More knots or nodes trade time for accuracy.
@@ -51,11 +56,13 @@ _WEIGHTED_ROWS = 4000
 
 def nll(y: TensorLike, predictive: Predictive[Values]) -> float:
     """The negative log-likelihood, in nats. For classes this is the log loss."""
+    predictive, y = predictive.observed(y)
     return -float(predictive.as_tensors().log_prob(y).mean())
 
 
 def crps(y: TensorLike, predictive: RegressionPredictive[Values]) -> float:
     """The continuous ranked probability score: the integral of (F(t) - [y <= t])^2 over t."""
+    predictive, y = predictive.observed(y)
     outcomes = predictive.outcomes(y)
     target_map = predictive.target_map.to(outcomes.device)
     quantiles = target_map(predictive.latent_quantiles(_KNOT_PROBITS.to(outcomes)))
@@ -85,29 +92,52 @@ def pinball(y: TensorLike, predictive: RegressionPredictive[Values], q: float = 
     """The pinball loss of the quantile at level `q`."""
     from sklearn.metrics import mean_pinball_loss
 
+    predictive, y = predictive.observed(y)
     quantile = predictive.as_arrays().quantile(check_level(q, "q"))
     return float(mean_pinball_loss(as_array(predictive.outcomes(y)), quantile, alpha=q))
 
 
-def coverage(y: TensorLike, regions: TensorLike, *, classes: TensorLike | None = None) -> float:
+def coverage(
+    y: TensorLike,
+    regions: TensorLike,
+    *,
+    classes: TensorLike | None = None,
+    axis: int | None = None,
+    ignore_index: int = IGNORED,
+) -> float:
     """The share of outcomes inside their intervals `[N, ..., 2]` or boolean sets `[N, K]`.
 
-    For sets, `classes` names the columns. Without it, `y` holds their positions.
+    For sets, `classes` names the columns. Without it, `y` holds their positions. If `y` has the
+    sets' shape, it holds several labels, and the result is the mean share of a row's true labels.
+    `axis` and `ignore_index` are as in the likelihood.
     """
     regions = as_tensor(regions)
-    if regions.dtype == torch.bool:
-        labels = None if classes is None else np.asarray(classes)
-        positions = ClassPredictive(regions[None].float(), labels).positions(y)
-        return float(regions.gather(-1, positions[..., None]).double().mean())
-    outcomes, lower, upper = _against(y, regions)
-    return float(((lower <= outcomes) & (outcomes <= upper)).double().mean())
+    if regions.dtype != torch.bool:
+        outcomes, lower, upper = _against(y, regions)
+        return float(((lower <= outcomes) & (outcomes <= upper)).double().mean())
+    if np.shape(y) == regions.shape and regions.shape[1] > 1:
+        has_label = (zeros_and_ones(y).to(regions.device) == 1).flatten(1)
+        return float(
+            ((has_label & regions.flatten(1)).sum(1) / has_label.sum(1).double()).nanmean()
+        )
+    grid = Grid.of(regions.shape, axis)
+    regions = grid.flattened(regions)
+    labels = None if classes is None else np.asarray(classes)
+    y = grid.flattened_targets(as_tensor(y)) if grid.is_map else y
+    positions = ClassPredictive(regions[None].float(), labels, ignore_index=ignore_index).positions(
+        y
+    )
+    counted = positions >= 0
+    return float(regions[counted].gather(-1, positions[counted, None]).double().mean())
 
 
-def width(regions: TensorLike) -> float:
+def width(regions: TensorLike, *, axis: int | None = None) -> float:
     """The mean length of intervals, or the mean number of classes in boolean sets."""
     regions = as_tensor(regions)
-    sizes = regions.sum(-1) if regions.dtype == torch.bool else regions.diff(dim=-1)
-    return float(sizes.double().mean())
+    if regions.dtype == torch.bool:
+        return float(regions.sum(Grid.of(regions.shape, axis).axis).double().mean())
+    lengths = regions.diff(dim=-1).double()
+    return float(lengths.nanmean() if regions.ndim > 2 else lengths.mean())
 
 
 def interval_score(y: TensorLike, intervals: TensorLike, level: float = 0.9) -> float:
@@ -138,6 +168,7 @@ def calibration_error(y: TensorLike, predictive: Prediction, bins: int = 10) -> 
 def calibration_gaps(y: TensorLike, predictive: Prediction, bins: int = 10) -> Tensor:
     """The signed terms of `calibration_error`. Unlike it, they can be averaged over batches."""
     if isinstance(predictive, RegressionPredictive):
+        predictive, y = predictive.observed(y)
         ends = predictive.target_map.preimage(predictive.outcomes(y).cpu())
         like = predictive.mixture.log_weights
         below, upto = (predictive.latent_cdf(end.to(like)).flatten().cpu() for end in ends)
@@ -156,15 +187,21 @@ def auroc(usual: TensorLike, strange: TensorLike) -> float:
     """The chance that a strange input scores above a usual one, from the scores of each."""
     from sklearn.metrics import roc_auc_score
 
-    scores = [as_array(part) for part in (usual, strange)]
+    scores = [as_array(_scores(part)) for part in (usual, strange)]
     return float(roc_auc_score(np.repeat([0, 1], [len(s) for s in scores]), np.concatenate(scores)))
 
 
 def false_alarm_rate(usual: TensorLike, strange: TensorLike, detection: float = 0.95) -> float:
     """The share of usual inputs flagged by the highest threshold that catches `detection`."""
-    scores = as_tensor(strange).double().sort(descending=True).values
+    scores = _scores(strange).double().sort(descending=True).values
     rank = int(np.ceil(check_level(detection, "detection") * len(scores) * (1 - 1e-12)))
-    return float((as_tensor(usual).to(scores) >= scores[rank - 1]).double().mean())
+    return float((_scores(usual).to(scores) >= scores[rank - 1]).double().mean())
+
+
+def _scores(values: TensorLike) -> Tensor:
+    """Maps give a score for each position, and NaN where they were filled out."""
+    scores = as_tensor(values)
+    return scores[~scores.isnan()] if scores.ndim > 1 else scores
 
 
 def scorer(name: str, **options: object) -> Callable[..., float]:
@@ -235,18 +272,38 @@ def _against(y: TensorLike, intervals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if intervals.ndim < 2 or intervals.shape[-1] != 2:
         raise ValueError(f"intervals must have shape [N, ..., 2]; got {list(intervals.shape)}")
     lower, upper = intervals.double().unbind(-1)
-    return match_targets(as_tensor(y, like=lower), lower.shape), lower, upper
+    outcomes = match_targets(as_tensor(y, like=lower), lower.shape)
+    if outcomes.ndim == 1:
+        return outcomes, lower, upper
+    counted = ~outcomes.isnan()
+    return outcomes[counted], lower[counted], upper[counted]
 
 
 def _class_view(y: TensorLike, predictive: Prediction) -> tuple[Tensor, Tensor]:
     """Probabilities `[N, K]` and positions `[N]`, from a Predictive or from bare probabilities."""
     if isinstance(predictive, ClassPredictive):
-        probs = predictive.as_tensors().probs.movedim(predictive.class_axis, -1)
-        return probs.flatten(0, -2).cpu(), predictive.positions(y).flatten().cpu()
+        predictive, y = predictive.observed(y)
+        return predictive.as_tensors().probs.cpu(), predictive.positions(y).cpu()
     if isinstance(predictive, Predictive):
         raise TypeError(f"this score needs class probabilities; got a {type(predictive).__name__}")
-    probs = _as_probabilities(predictive)
+    values, y = as_tensor(predictive), as_tensor(y)
+    if values.ndim > 2 and y.shape != values.shape:
+        grid = Grid.of(values.shape)
+        values, y = grid.flattened(values), grid.flattened_targets(y)
+    elif y.shape == values.shape and not _sums_to_one(values, y):
+        values, y = values.flatten(), y.flatten()
+    if y.shape == values.shape[:1]:
+        counted = y.long() != IGNORED
+        values, y = values[counted], y[counted]
+    probs = _as_probabilities(values)
     return probs, ClassPredictive(probs[None]).positions(y).cpu()
+
+
+def _sums_to_one(values: Tensor, y: Tensor) -> bool:
+    """Whether these are one class a row, given as one-hot labels, rather than several labels."""
+    if values.ndim != 2:
+        return False
+    return bool(((values.sum(1) - 1).abs() <= _SUM_TOLERANCE).all() and (y.sum(1) == 1).all())
 
 
 def _as_probabilities(values: TensorLike) -> Tensor:
@@ -272,6 +329,6 @@ def _as_probabilities(values: TensorLike) -> Tensor:
     if abs(sums[row] - 1) > _SUM_TOLERANCE:
         raise ValueError(
             f"a row's probabilities must sum to 1, but row {row} sums to {sums[row]:.4g}; "
-            "apply a softmax to logits, and score independent labels one column at a time"
+            "apply a softmax to logits, and give several labels a row as y of the same shape"
         )
     return probs / sums[:, None]

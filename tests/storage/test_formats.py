@@ -26,6 +26,7 @@ FIXED = {
     "WEEK",
     "YEAR",
     "CONSTANT",
+    "IGNORED",
     "SIZE",
     "SIGNAL",
     "SPREAD",

@@ -22,6 +22,7 @@ from dubio._base.replicas import replica, unwrapped
 Inputs: TypeAlias = TensorLike | Mapping[str, "Inputs"] | tuple["Inputs", ...] | DataLoader[object]
 Batch = tuple[Inputs, Tensor]
 
+POSITIONS_PER_PIECE = 1 << 17  # Of maps, in one pass. More take memory, and are no quicker.
 _WRONG_DTYPE = re.compile(r"dtype|scalar type|Input type|result type|not implemented for '")
 
 
@@ -52,8 +53,30 @@ def count(x: Inputs) -> int:
     return len(first(x))
 
 
+def positions_in(x: Tensor) -> int:
+    """About how many pixels or tokens one row has."""
+    return max(x.shape[2:].numel() if x.ndim >= 4 else max(x.shape[1:], default=1), 1)
+
+
 def take(x: Inputs, rows: slice | Tensor) -> Inputs:
     return each(x, lambda part: part[rows])
+
+
+def pieces(x: Inputs, y: Tensor) -> Iterator[Batch]:
+    """A batch of maps, in runs of rows whose features at every position fit in memory."""
+    if count(x) != len(y):
+        raise ValueError(f"x has {count(x)} rows and y has {len(y)}")
+    size = _rows_per_piece(first(x))
+    return ((take(x, slice(at, at + size)), y[at : at + size]) for at in range(0, len(y), size))
+
+
+def image_pieces(x: Inputs) -> Iterator[Inputs]:
+    """As `pieces`, for inputs alone. Only images are split, whose rows surely come first."""
+    return chunks(x, _rows_per_piece(first(x))) if first(x).ndim >= 4 else iter([x])
+
+
+def _rows_per_piece(x: Tensor) -> int:
+    return max(POSITIONS_PER_PIECE // positions_in(x), 1)
 
 
 def can_join(one: Batch, other: Batch) -> bool:

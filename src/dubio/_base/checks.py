@@ -84,8 +84,16 @@ def readable(value: object) -> str:
 
 
 def match_targets(y: Tensor, shape: Sequence[int]) -> Tensor:
-    """`y` in exactly this shape. Only a last axis of length one may differ: nothing broadcasts."""
-    shape = tuple(shape)
-    if y.shape not in (shape, (*shape, 1)) and (*y.shape, 1) != shape:
+    """`y` in exactly this shape. Only axes of length one may differ: nothing broadcasts."""
+    if not differ_in_lone_axes(y.shape, shape):
         raise ValueError(f"y has shape {list(y.shape)}, but the predictions have {list(shape)}")
-    return y.reshape(shape)
+    return y.reshape(tuple(shape))
+
+
+def differ_in_lone_axes(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether the shapes are the same, but for any axes of length one after the rows."""
+
+    def essential(shape: Sequence[int]) -> list[int]:
+        return [*(shape[:1] or [1]), *(size for size in shape[1:] if size != 1)]
+
+    return one == other or essential(one) == essential(other)

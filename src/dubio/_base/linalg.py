@@ -62,3 +62,19 @@ def gaussian_draws(covariance: Tensor, n: int) -> Tensor:
     values, vectors = torch.linalg.eigh(covariance)
     noise = torch.randn(*values.shape, n, dtype=values.dtype, device=values.device)
     return (vectors @ (values.clamp(min=0).sqrt()[..., None] * noise)).movedim(-1, 0)
+
+
+def lower_factor(root: Tensor) -> Tensor:
+    """From `[P, R, N]`, the Cholesky factors `[N, P, P]` of each root times its transpose.
+
+    Gram-Schmidt never forms that product, so single precision is enough. It is quick for a small P
+    and a large N, and overwrites `root`.
+    """
+    lower = root.new_zeros(len(root), len(root), root.shape[-1])
+    for index, row in enumerate(root):
+        lower[index, index] = (row * row).sum(0).sqrt()
+        row /= lower[index, index].clamp(min=torch.finfo(root.dtype).tiny)
+        for later in range(index + 1, len(root)):
+            lower[later, index] = (root[later] * row).sum(0)
+            root[later].addcmul_(row, lower[later, index], value=-1)
+    return lower.permute(2, 0, 1)

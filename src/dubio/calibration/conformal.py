@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from statistics import NormalDist
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,17 +22,17 @@ from dubio.calibration.online.thresholds import TrackedThresholds
 from dubio.calibration.scores import (
     MAX_PROBIT,
     SIDES,
+    Side,
+    bounds_at,
     by_side,
     class_scores,
     likelier,
-    probit_of,
-    value_at,
+    number_scores,
 )
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.base import Values, leading
 from dubio.storage import storable
 
-Side = Literal["both", "lower", "upper"]
 # The group of each row, for coverage within every group.
 Groups = Iterable[Hashable] | None
 # What a threshold is for: a side, a class, or None for every class.
@@ -77,8 +77,7 @@ class Conformal:
             assert isinstance(predictive, RegressionPredictive)
             outcomes = predictive.outcomes(y)
             check_finite("y", outcomes)
-            low, high = predictive.target_map.to(outcomes.device).preimage(outcomes)
-            scores = torch.stack([-probit_of(predictive, high), probit_of(predictive, low)], -1)
+            scores = number_scores(predictive, outcomes)
         weights = torch.ones(len(scores)) if weights is None else weights
         groups = None if by is None else list(by)
         return cls(scores.cpu(), weights.double().cpu(), positions, groups)
@@ -109,10 +108,7 @@ class Conformal:
             # Where usual rows are all but exact, they ask for no width at all.
             nominal = NormalDist().inv_cdf((1 + level) / 2 if side == "both" else level)
             needed = needed.maximum(nominal * guessed.sqrt()).where(guessed > 0, needed)
-        endless = torch.full_like(needed, math.inf)
-        down = endless if side == "upper" else needed
-        up = endless if side == "lower" else needed
-        return value_at(predictive, torch.stack([-down, up]), self.max_probit).movedim(0, -1)
+        return bounds_at(predictive, needed, side, self.max_probit)
 
     def label_set(
         self,

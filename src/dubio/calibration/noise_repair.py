@@ -55,7 +55,8 @@ class NoiseRepair:
 
 def can_repair(predictive: RegressionPredictive) -> bool:
     """Whether its noise can be rescaled, and it has a few targets rather than an image of them."""
-    return isinstance(predictive.mixture.components, Symmetric) and len(predictive.shape) <= 2
+    is_plain = len(predictive.shape) <= 2 and not predictive.is_map
+    return is_plain and isinstance(predictive.mixture.components, Symmetric)
 
 
 def _log_stds(predictive: RegressionPredictive) -> Tensor:

@@ -20,13 +20,15 @@ _MAX_ERROR = 5  # In standard deviations. Larger errors would decide a slope alo
 _MAX_SHARED_ERROR = 0.75  # It is a noisy estimate, so it may not claim nearly all of the noise.
 
 
-def fit_temperature(predictive: ClassPredictive, positions: Tensor, weights: Tensor) -> float:
+def fit_temperature(
+    predictive: ClassPredictive, positions: Tensor, weights: Tensor, max_rows: int = _MAX_ROWS
+) -> float:
     """What to divide the logits by (Guo et al. 2017). It is finite even if every row is right."""
-    rows = _thinned(len(predictive))
+    rows = _thinned(len(predictive), max_rows)
     logits = predictive.logits[:, rows].double()
     weights = weights[rows] / weights[rows].sum()
-    # n rows cannot show an error rate much under 1 / n (Platt 1999).
-    smoothing = 1 / (len(weights) + 2)
+    # n outcomes cannot show an error rate much under 1 / n (Platt 1999).
+    smoothing = 1 / (positions[rows].numel() + 2)
 
     def loss(temperature: Tensor) -> Tensor:
         log_probs = log_average((logits / temperature).log_softmax(-1), predictive.opinion_weights)
@@ -99,8 +101,8 @@ def with_shared_error(predictive: RegressionPredictive, share: Tensor) -> Regres
     )
 
 
-def _thinned(n_rows: int) -> slice:
-    return slice(None, None, math.ceil(n_rows / _MAX_ROWS))
+def _thinned(n_rows: int, max_rows: int = _MAX_ROWS) -> slice:
+    return slice(None, None, math.ceil(n_rows / max_rows))
 
 
 def _minimise(loss: Callable[[Tensor], Tensor], like: Tensor, limit: float) -> Tensor:

@@ -1,5 +1,8 @@
 """Conformal scores: the least confidence at which a model's interval or set covers an outcome."""
 
+import math
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -8,10 +11,27 @@ from dubio.predictive import ClassPredictive, RegressionPredictive
 from dubio.predictive.base import Values
 from dubio.predictive.families import normal_cdf
 
+Side = Literal["both", "lower", "upper"]
 SIDES = ("both", "lower", "upper")
 # Scores are probits of the predictive CDF. Past this one they grow linearly with the outcome, so
 # that a badly overconfident model still gets finite scores and its intervals can be repaired.
 MAX_PROBIT = 4.0
+
+
+def number_scores(predictive: RegressionPredictive[Values], outcomes: Tensor) -> Tensor:
+    """`[N, ..., 2]`: how far down the lower bound must go to cover each, and the upper one up."""
+    low, high = predictive.target_map.to(outcomes.device).preimage(outcomes)
+    return torch.stack([-probit_of(predictive, high), probit_of(predictive, low)], -1)
+
+
+def bounds_at(
+    predictive: RegressionPredictive[Values], scores: Tensor, side: Side, max_probit: float
+) -> Tensor:
+    """The intervals, `[N, ..., 2]`, that cover the outcomes up to these scores."""
+    endless = torch.full_like(scores, math.inf)
+    down = endless if side == "upper" else scores
+    up = endless if side == "lower" else scores
+    return value_at(predictive, torch.stack([-down, up]), max_probit).movedim(0, -1)
 
 
 def by_side(scores: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import ClassVar, Generic, Self, TypeVar
@@ -15,8 +15,10 @@ from dubio._base import batches
 from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.checks import check_finite, check_level
+from dubio._base.grid import padded_together
 from dubio._base.output import PathLike
 from dubio.calibration.conformal import conformal_quantile
+from dubio.detectors.reading.features import as_rows
 from dubio.detectors.reading.fingerprint import check_fingerprint, fingerprint
 from dubio.storage import storable
 
@@ -43,12 +45,16 @@ class BaseDetector(ABC, Generic[Fitted]):
         self.network = network
         self._fitted: Fitted | None = None
         self._threshold: float | None = None
+        self._of_positions: BaseDetector[Fitted] | None = None
 
     @abstractmethod
     def _fit(self, data: Data, y: TensorLike | None) -> Fitted: ...
 
     @abstractmethod
     def _score(self, x: Inputs) -> Tensor: ...
+
+    @abstractmethod
+    def _score_map(self, x: Inputs) -> Tensor: ...
 
     def fit(self, data: Data, y: TensorLike | None = None) -> Self:
         """Learn what is usual from a loader of `(x, y)` or `x`, or from arrays, in one pass.
@@ -63,10 +69,29 @@ class BaseDetector(ABC, Generic[Fitted]):
 
     def score(self, x: Inputs) -> Tensor:
         """`[N]`, higher for stranger inputs. `x` may be a DataLoader."""
-        with torch.no_grad():
-            parts = batches.chunks(x, BATCH_ROWS, self.network)
-            scores = torch.cat([self._score(part) for part in parts])
-        check_finite("the score (look for NaN in x)", scores)
+        return torch.cat(self._in_batches(self._score, x, in_pieces=self._reads_maps()))
+
+    def score_map(self, x: Inputs) -> Tensor:
+        """A score for each pixel or token, such as `[N, H, W]`, if the network answers for each.
+
+        Maps of unequal size are filled out with NaN.
+        """
+        return padded_together(self._in_batches(self._score_map, x, in_pieces=True))
+
+    def _reads_maps(self) -> bool:
+        """Whether the network may give maps, of which few fit in memory at once."""
+        return False
+
+    @torch.no_grad()
+    def _in_batches(
+        self, score: Callable[[Inputs], Tensor], x: Inputs, *, in_pieces: bool
+    ) -> list[Tensor]:
+        parts = batches.chunks(x, BATCH_ROWS, self.network)
+        if in_pieces:
+            parts = (piece for part in parts for piece in batches.image_pieces(part))
+        scores = [score(part) for part in parts]
+        worst = torch.cat([as_rows(own).sum(1) for own in scores])
+        check_finite("the score (look for NaN in x)", worst)
         return scores
 
     def calibrate(self, x: Inputs, false_alarm_rate: float = 0.05) -> Self:
@@ -94,16 +119,19 @@ class BaseDetector(ABC, Generic[Fitted]):
 
     def save(self, path: PathLike) -> None:
         """The network is not saved: pass the trained one to `dubio.load`, which checks it."""
+        storage.write(path, self._saved())
+
+    def _saved(self) -> "SavedDetector[Fitted]":
         kind = storage.nearest_storable(type(self))
-        saved = SavedDetector(
+        return SavedDetector(
             kind=kind,
             options={name: getattr(self, name) for name in kind.saved_options},
             fitted=self._fitted,
             threshold=self._threshold,
             needs_network=self.network is not None,
             fingerprint=None if self.network is None else fingerprint(self.network),
+            of_positions=None if self._of_positions is None else self._of_positions._saved(),
         )
-        storage.write(path, saved)
 
     def _learned(self) -> Fitted:
         if self._fitted is None:
@@ -120,6 +148,7 @@ class SavedDetector(Generic[Fitted]):
     threshold: float | None
     needs_network: bool
     fingerprint: Tensor | None
+    of_positions: "SavedDetector[Fitted] | None"
 
     def restore(self, network: nn.Module | None) -> BaseDetector[Fitted]:
         if self.needs_network and network is None:
@@ -129,6 +158,8 @@ class SavedDetector(Generic[Fitted]):
         detector = self.kind(network, **self.options)
         detector._fitted = self.fitted
         detector._threshold = self.threshold
+        if self.of_positions is not None:
+            detector._of_positions = self.of_positions.restore(None)
         return detector
 
 

@@ -1,6 +1,7 @@
 """The recommended score: several scores, each standardised on rows that it was not fitted on."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -8,22 +9,23 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.distributed import check_same_model, join, world_size
 from dubio._base.randomness import new_generator
-from dubio.detectors.base import BaseDetector, Data, check_count
+from dubio.detectors.base import check_count
 from dubio.detectors.gaussians import MIN_EMBEDDING_WIDTH, NETWORK_SHRINKAGE, Lengths, Shrinkage
+from dubio.detectors.of_features import FeatureDetector
 from dubio.detectors.panel import Panel
-from dubio.detectors.reading.features import Layers, Reader, layer_names
+from dubio.detectors.reading.features import Layers, Reader
 from dubio.detectors.reading.moments import Moments, gathered
-from dubio.detectors.reading.training_rows import Batch, Reservoir, read_batches
+from dubio.detectors.reading.training_rows import Batch, Reservoir
 from dubio.storage import storable
 
 _MIN_ROWS = 3  # One to hold out, and two to have a spread.
 # More held-out rows give steadier scales, and slow the fit. They come from up to this many folds.
 _HELD_OUT_ROWS = 500
 _FOLDS = 5
+_NEIGHBOURS_OF_POSITIONS = 1000
 # The last vote is the only one that reads the logits, against three that read the features. More
 # weight finds inputs that resemble the classes, and less finds those that resemble nothing.
 _BOUNDARY_WEIGHT = 2.0
@@ -103,13 +105,16 @@ class _Sample:
 
 
 @storable("detector.combined")
-class Detector(BaseDetector[FittedDetector]):
+class Detector(FeatureDetector[FittedDetector]):
     """The recommended score of how strange an input is. It needs no outliers, and one pass.
 
     No single score is best on every network, so four vote: the Mahalanobis distance over the
     features' length, the relative distance, the distance to near training rows, and the distance
     to the decision boundaries. Those that need classes or logits are left out where there are
     none. The plain Mahalanobis distance of each layer adds to the score once it is unusually large.
+
+    If the network gives maps, `score` reads features that are pooled over the whole image or
+    sentence, and `score_map` those at each position.
 
     Scores are in standard deviations: usual inputs lie near 0. For a threshold, use `calibrate`.
     Under `torchrun`, every process gets the same detector, fitted on the rows of all.
@@ -127,12 +132,14 @@ class Detector(BaseDetector[FittedDetector]):
     def __init__(
         self, network: nn.Module | None = None, *, layers: Layers = None, max_rows: int = 5000
     ) -> None:
-        super().__init__(network)
-        self.layers = layer_names(network, layers)
+        super().__init__(network, layers)
         self.max_rows = check_count("max_rows", max_rows, _MIN_ROWS)
 
-    def _fit(self, data: Data, y: TensorLike | None) -> FittedDetector:
-        reader, moments, sample = self._read(data, y)
+    def _for_positions(self) -> "Detector":
+        return Detector(max_rows=min(self.max_rows, _NEIGHBOURS_OF_POSITIONS))
+
+    def _fit_batches(self, batches: Iterator[Batch]) -> FittedDetector:
+        reader, moments, sample = self._read(batches)
         last = moments[-1]
         if last.n_rows < _MIN_ROWS:
             raise ValueError(f"Detector needs at least {_MIN_ROWS} rows; got {last.n_rows:.0f}")
@@ -166,13 +173,13 @@ class Detector(BaseDetector[FittedDetector]):
         combination = Combination.of(torch.cat(votes), weights, torch.cat(distances))
         return FittedDetector(reader, panel, combination)
 
-    def _read(self, data: Data, y: TensorLike | None) -> tuple[Reader, list[Moments], _Sample]:
+    def _read(self, batches: Iterator[Batch]) -> tuple[Reader, list[Moments], _Sample]:
         if self.network is not None:
             check_same_model(self.network, weights=True)
         moments: list[Moments] = []
         join()
         reservoir = Reservoir(math.ceil(self.max_rows / world_size()))
-        for batch in read_batches(self.network, self.layers, data, y, early=True):
+        for batch in batches:
             classes = _given_or_predicted_classes(batch)
             moments = moments or [Moments(part) for part in batch.features]
             for own, part in zip(moments, batch.features, strict=True):

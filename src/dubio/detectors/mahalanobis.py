@@ -1,6 +1,7 @@
 """The Mahalanobis distance of a network's features from the nearest class (Lee et al. 2018)."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dubio._base import batches
-from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.distributed import check_same_model
-from dubio.detectors.base import BaseDetector, Data
 from dubio.detectors.gaussians import (
     MIN_EMBEDDING_WIDTH,
     NETWORK_SHRINKAGE,
@@ -19,9 +18,10 @@ from dubio.detectors.gaussians import (
     Lengths,
     Shrinkage,
 )
-from dubio.detectors.reading.features import Layers, Reader, layer_names
+from dubio.detectors.of_features import FeatureDetector
+from dubio.detectors.reading.features import Layers, Reader
 from dubio.detectors.reading.moments import Moments
-from dubio.detectors.reading.training_rows import read_batches
+from dubio.detectors.reading.training_rows import Batch
 from dubio.storage import storable
 
 # More relative weight finds inputs between the classes, and more plain weight those far from all.
@@ -64,7 +64,7 @@ class FittedMahalanobis:
 
 
 @storable("detector.mahalanobis")
-class Mahalanobis(BaseDetector[FittedMahalanobis]):
+class Mahalanobis(FeatureDetector[FittedMahalanobis]):
     """Each class is a Gaussian with a shared covariance. Rows without labels are one class.
 
     The score is the squared distance, which does not depend on any feature's units. For a
@@ -103,18 +103,21 @@ class Mahalanobis(BaseDetector[FittedMahalanobis]):
             raise ValueError(f"shrinkage must lie between 0 and 1; got {shrinkage!r}")
         if not math.isfinite(perturbation):
             raise ValueError(f"perturbation must be a finite number; got {perturbation!r}")
-        super().__init__(network)
-        self.layers = layer_names(network, layers)
+        super().__init__(network, layers)
         self.relative = relative
         self.normalise = normalise
         self.shrinkage = shrinkage
         self.perturbation = perturbation
 
-    def _fit(self, data: Data, y: TensorLike | None) -> FittedMahalanobis:
+    def _for_positions(self) -> "Mahalanobis":
+        shrinkage = NETWORK_SHRINKAGE if self.shrinkage is None else self.shrinkage
+        return Mahalanobis(normalise=self.normalise, shrinkage=shrinkage)
+
+    def _fit_batches(self, rows: Iterator[Batch]) -> FittedMahalanobis:
         if self.network is not None:
             check_same_model(self.network, weights=True)
         moments: list[Moments] = []
-        for batch in read_batches(self.network, self.layers, data, y, early=True):
+        for batch in rows:
             features = self._prepared(batch.features)
             classes = batch.classes()
             moments = moments or [Moments(part) for part in features]

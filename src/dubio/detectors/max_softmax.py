@@ -1,6 +1,5 @@
 from torch import Tensor
 
-from dubio._base.batches import Inputs
 from dubio.detectors.logits import LogitDetector
 from dubio.storage import storable
 
@@ -9,8 +8,8 @@ from dubio.storage import storable
 class MaxSoftmax(LogitDetector):
     """One minus the largest class probability (Hendrycks and Gimpel 2017). It needs no `fit`.
 
-    The logits are divided by `temperature` first.
+    The logits are divided by `temperature` first. `axis` is that of a map's logits.
     """
 
-    def _score(self, x: Inputs) -> Tensor:
-        return -self._tempered_logits(x).log_softmax(1).amax(1).expm1()
+    def _of_logits(self, logits: Tensor) -> Tensor:
+        return -logits.log_softmax(-1).amax(-1).expm1()

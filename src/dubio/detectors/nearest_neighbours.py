@@ -1,5 +1,6 @@
 """The distance from a network's features to those of nearby training rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,15 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
 from dubio._base.checks import check_finite
 from dubio._base.neighbours import nearest
-from dubio.detectors.base import BaseDetector, Data, check_count
+from dubio.detectors.base import check_count
 from dubio.detectors.gaussians import check_width
-from dubio.detectors.reading.features import Layers, Reader, layer_names
-from dubio.detectors.reading.training_rows import Reservoir, read_batches
+from dubio.detectors.of_features import FeatureDetector
+from dubio.detectors.reading.features import Layers, Reader
+from dubio.detectors.reading.training_rows import Batch, Reservoir
 from dubio.storage import storable
+
+_NEIGHBOURS_OF_POSITIONS = 4000
 
 
 @storable("stored_rows")
@@ -48,7 +51,7 @@ class FittedNeighbours:
 
 
 @storable("detector.nearest_neighbours")
-class NearestNeighbours(BaseDetector[FittedNeighbours]):
+class NearestNeighbours(FeatureDetector[FittedNeighbours]):
     """The distance to the `k`-th nearest of `max_rows` training features (Sun et al. 2022).
 
     The features are the last linear layer's input, or the outputs of the named `layers`. Under
@@ -56,6 +59,7 @@ class NearestNeighbours(BaseDetector[FittedNeighbours]):
     """
 
     saved_options = ("layers", "k", "normalise", "max_rows")
+    reads_early_layer = False
 
     def __init__(
         self,
@@ -66,15 +70,18 @@ class NearestNeighbours(BaseDetector[FittedNeighbours]):
         normalise: bool = True,
         max_rows: int = 50_000,
     ) -> None:
-        super().__init__(network)
-        self.layers = layer_names(network, layers)
+        super().__init__(network, layers)
         self.k = check_count("k", k)
         self.normalise = normalise
         self.max_rows = check_count("max_rows", max_rows)
 
-    def _fit(self, data: Data, y: TensorLike | None) -> FittedNeighbours:
+    def _for_positions(self) -> "NearestNeighbours":
+        max_rows = min(self.max_rows, _NEIGHBOURS_OF_POSITIONS)
+        return NearestNeighbours(k=self.k, normalise=self.normalise, max_rows=max_rows)
+
+    def _fit_batches(self, batches: Iterator[Batch]) -> FittedNeighbours:
         reservoir = Reservoir(self.max_rows)
-        for batch in read_batches(self.network, self.layers, data, y, early=False):
+        for batch in batches:
             reservoir.add([self._joined(batch.features)])
         (rows,) = reservoir.sample()
         return FittedNeighbours(batch.reader, StoredRows.of(rows))

@@ -41,7 +41,7 @@ def sharpness(
     if y is None:
         predictive = model.predict(x)
         if isinstance(predictive, ClassPredictive):
-            y = predictive.probs.argmax(predictive.class_axis)
+            y = predictive.likeliest
         else:
             assert isinstance(predictive, RegressionPredictive)
             y = predictive.mean + predictive.std

@@ -5,6 +5,7 @@ side. Full, diagonal and Kronecker-factored curvature differ only in which sides
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Self
@@ -18,7 +19,9 @@ from torch.nn import functional
 
 from dubio._base import batches
 from dubio._base.distributed import summed
+from dubio._base.grid import Grid
 from dubio._base.linalg import for_statistics, off_mps
+from dubio._base.randomness import new_generator
 from dubio.inference.probing import can_vectorise, run, watch
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.base import Information
@@ -29,6 +32,7 @@ Loader = Iterable[object]
 STRUCTURES = ("auto", "full", "kron", "diagonal")
 _MAX_FULL = 12_000  # Weights. A full matrix is exact, but takes their square in memory.
 _AUTO_FULL_LAST, _AUTO_FULL_ALL = 1000, 3000  # Weights up to which a full matrix is also quick.
+_AUTO_FULL_MAP = 60  # A map pays their square at every position.
 _MAX_SIDE = 8200  # Of a Kronecker factor, whose eigenvectors take its cube in time.
 _MAX_JACOBIAN = 200_000_000  # Entries for one row, which cannot be split further.
 _JACOBIAN_CELLS = 1 << 24  # Entries in one pass: more are quicker, and take more memory.
@@ -89,9 +93,12 @@ class Block(nn.Module):
 class LastLayerSums:
     """Sums for a last layer `[P, D]`, whose Jacobian is its input."""
 
-    def __init__(self, structure: str, n_outputs: int, n_features: int) -> None:
+    def __init__(
+        self, structure: str, n_outputs: int, n_features: int, is_map: bool = False
+    ) -> None:
         size = n_outputs * n_features
-        self.structure = _chosen(structure, size <= _AUTO_FULL_LAST, [n_outputs, n_features])
+        is_quick = size <= (_AUTO_FULL_MAP if is_map else _AUTO_FULL_LAST)
+        self.structure = _chosen(structure, is_quick, [n_outputs, n_features])
         if self.structure == "full":
             check_full(size)
         self.sums = Sums()
@@ -145,37 +152,46 @@ def count_weights(network: nn.Module) -> int:
     return sum(parameter.numel() for parameter in network.parameters())
 
 
-def jacobians(network: nn.Module, x: batches.Inputs) -> Iterator[tuple[Tensor, Tensor]]:
-    """A few rows at a time: their outputs `[N, P]` and gradients `[N, P, weights]`."""
+def jacobians(
+    network: nn.Module, x: batches.Inputs, axis: int | None
+) -> Iterator[tuple[Grid, Tensor, Tensor]]:
+    """A few rows at a time: each position's outputs `[N, P]` and gradients `[N, P, weights]`."""
     weights = {name: parameter.detach() for name, parameter in network.named_parameters()}
     x = batches.moved(x, batches.anchor_of(network))
-
-    def of_row(weights: dict[str, Tensor], row: batches.Inputs) -> tuple[Tensor, Tensor]:
-        output = batches.call_with(network, weights, batches.each(row, lambda part: part[None]))
-        return output.flatten(), output.flatten()
+    with torch.no_grad():
+        example = run(network, batches.take(x, slice(1)))
+    example = example[:, None] if example.ndim == 1 else example
+    grid = Grid.of(example.shape, axis)
+    width = grid.outputs_last(example).shape[-1]
 
     def alone(row: batches.Inputs, *values: Tensor) -> Tensor:
-        return batches.call_with(network, dict(zip(weights, values, strict=True)), row).flatten()
+        output = batches.call_with(network, dict(zip(weights, values, strict=True)), row)
+        return grid.outputs_last(output).flatten()
+
+    def of_row(values: tuple[Tensor, ...], row: batches.Inputs) -> tuple[Tensor, Tensor]:
+        output = alone(batches.each(row, lambda part: part[None]), *values)
+        return output, output
 
     if not batches.count(x):
-        output = run(network, x)
-        output = output[:, None] if output.ndim == 1 else output.flatten(1)
-        yield output, output.new_empty(*output.shape, count_weights(network))
+        output = grid.flattened(example)
+        yield grid, output, output.new_empty(*output.shape, count_weights(network))
         return
-    with torch.no_grad():
-        cells = run(network, batches.take(x, slice(1))).numel() * count_weights(network)
+    cells = example.numel() * count_weights(network)
     if cells > _MAX_JACOBIAN:
         raise ValueError(f"one row's Jacobian has {cells:,} entries; use the last layer alone")
     vectorised = can_vectorise(network)
     for rows in batches.chunks(x, max(_JACOBIAN_CELLS // cells, 1) if vectorised else 1):
         if vectorised:
-            named, output = vmap(jacrev(of_row, has_aux=True), (None, 0))(weights, rows)
-            parts = named.values()
+            parts, output = vmap(jacrev(of_row, has_aux=True), (None, 0))(
+                tuple(weights.values()), rows
+            )
         else:
             output = alone(rows, *weights.values())[None]
             parts = jacobian_of(partial(alone, rows), tuple(weights.values()))
+        own = replace(grid, shape=(len(output), *grid.shape[1:]))
+        output = output.reshape(-1, width)
         jacobian = torch.cat([part.reshape(*output.shape, -1) for part in parts], -1)
-        yield for_statistics(output), for_statistics(jacobian)
+        yield own, for_statistics(output), for_statistics(jacobian)
 
 
 def output_roots(likelihood: Likelihood, output: Tensor, y: Tensor, empirical: bool) -> Tensor:
@@ -188,18 +204,26 @@ def output_roots(likelihood: Likelihood, output: Tensor, y: Tensor, empirical: b
         return grad(log_prob, free)[0][..., None]
 
 
+def _counted_roots(
+    likelihood: Likelihood, grid: Grid, output: Tensor, y: Tensor, empirical: bool
+) -> Tensor:
+    """`output_roots` for each position of the grid, and zero where it has no outcome."""
+    outcomes, counted = likelihood.counted(grid, y.to(output.device))
+    return output_roots(likelihood, output, outcomes, empirical).where(counted[:, None, None], 0)
+
+
 def dense_sum(model: Model, loader: Loader, *, full: bool, empirical: bool = False) -> Tensor:
     """The information about all weights: a matrix, or its diagonal."""
     if full:
         check_full(count_weights(model.network))
     sums = Sums()
     for x, y in batches.pairs(loader):
-        for output, jacobian in jacobians(model.network, x):
-            model.check_logits(x, output)
-            roots = output_roots(model.likelihood, output.double(), y[: len(output)], empirical)
+        for grid, output, jacobian in jacobians(model.network, x, model.likelihood.axis):
+            model.check_logits(x, grid.arranged(output)[None])
+            own, y = y[: grid.shape[0]], y[grid.shape[0] :]
+            roots = _counted_roots(model.likelihood, grid, output.double(), own, empirical)
             rows = (roots.mT.to(jacobian) @ jacobian).flatten(0, 1)
             sums.add(dense=rows.double().T @ rows.double() if full else rows.square().sum(0))
-            y = y[len(output) :]
     return sums.total("dense")
 
 
@@ -207,17 +231,26 @@ def kronecker_blocks(model: Model, loader: Loader, *, empirical: bool = False) -
     """One block for each linear or convolution layer (Martens and Grosse 2015)."""
     layers = [m for m in model.network.modules() if type(m) is nn.Linear or _is_plain_conv(m)]
     sums: dict[nn.Module, Sums] = {}
+    generator = new_generator(0)
     for x, y in batches.pairs(loader):
         probes: list[Tensor] = []
         with torch.enable_grad():
             output, calls = watch(model.network, layers, x, partial(_probe, probes))
-            output = output.reshape(len(y), -1)
-        model.check_logits(x, output)
+            output = output[:, None] if output.ndim == 1 else output
+            model.check_logits(x, output.detach()[None])
+            grid = model.likelihood.grid(output[None])
+            output = grid.flattened(output)
         for layer, (inputs,) in calls:
             patches = _patches(layer, for_statistics(inputs.detach()))
             mass = patches.new_tensor(len(patches), dtype=torch.float64)
             sums.setdefault(layer, Sums()).add(inputs=patches.T @ patches, mass=mass)
-        for root in output_roots(model.likelihood, output, y, empirical).to(output).unbind(-1):
+        for root in (
+            _counted_roots(model.likelihood, grid, output, y, empirical).to(output).unbind(-1)
+        ):
+            if grid.is_map:  # Random signs cancel the products of one position with another.
+                root = root * (2 * torch.randint(2, (len(root), 1), generator=generator) - 1).to(
+                    root
+                )
             gradients = grad(output, probes, root, retain_graph=True, materialize_grads=True)
             for (layer, _), gradient in zip(calls, gradients, strict=True):
                 rows = gradient.movedim(1 if type(layer) is nn.Conv2d else -1, -1).flatten(0, -2)

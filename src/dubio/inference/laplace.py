@@ -4,104 +4,37 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
 from dubio._base.checks import check_choice, check_finite, match_targets
+from dubio._base.chunks import chunk_slices
 from dubio._base.distributed import summed
-from dubio._base.linalg import cholesky, for_statistics, in_float64
-from dubio._base.randomness import new_generator
+from dubio._base.grid import Grid
+from dubio._base.linalg import for_statistics, in_float64
+from dubio._base.sampling import Sample
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, LastLayerSums, Loader, Sums
+from dubio.inference.dependence import Dependence
+from dubio.inference.heads import HeadReader, find_head
+from dubio.inference.linearised import Linearised, last_layer_belief
 from dubio.inference.noise import with_fitted_scale
 from dubio.inference.optimism import repair_optimism
-from dubio.inference.probing import last_layer_reader, last_linear, run, watch
+from dubio.inference.probing import run
 from dubio.likelihoods import Categorical, Likelihood, Normal
 from dubio.model import Model
-from dubio.nn.roles import Options, Wrapper
+from dubio.predictive.classification import check_one_class_each
 from dubio.predictive.latent import Latent
-from dubio.storage import storable
 
 # The most rows that set how far probabilities soften. More are steadier, and Jacobians are slow.
 _SAMPLE_ROWS, _JACOBIAN_ROWS = 2048, 1024
+_SAMPLE_POSITIONS = 32_768  # Of maps, in which few positions are wrong.
+_MIN_MAPS = 16
+_POSITIONS_PER_PRODUCT = 16_384
 _MAX_LEVERAGE = 0.9  # Approximate curvature can claim more than one, which no row has.
 _ROWS_PER_PRODUCT = 1024  # Small batches wait and are joined, because one large product is quicker.
-
-
-@storable("wrapper.laplace")
-class Linearised(Wrapper):
-    """A network whose weights, those of `layer` or else all, have a Gaussian posterior."""
-
-    prior_precision: Tensor
-
-    def __init__(self, network: nn.Module, layer: str | None, blocks: list[Block]) -> None:
-        super().__init__()
-        self.network = network
-        self.layer = layer
-        self.blocks = nn.ModuleList(blocks)
-        self.curvatures = blocks  # The same blocks: a ModuleList forgets their type.
-        self.register_buffer("prior_precision", torch.ones((), dtype=torch.float64))
-
-    @property
-    def options(self) -> Options:
-        return {"layer": self.layer, "n_blocks": len(self.blocks)}
-
-    @classmethod
-    def around(cls, network: nn.Module, layer: str | None = None, n_blocks: int = 1) -> Self:
-        n_blocks = min(n_blocks, len(list(network.modules())))  # A file may claim any number.
-        return cls(network, layer, [Block() for _ in range(n_blocks)])
-
-    def forward(self, x: batches.Inputs) -> Latent:
-        if self.layer is not None:
-            features, output = last_layer_reader(self.network, self.layer)(x)
-            return last_layer_belief(self.curvatures[0], self.prior_precision, features, output)
-        parts = [_belief(out, self._whitened(j)) for out, j in curvature.jacobians(self.network, x)]
-        joined = Latent.cat(parts)
-
-        def sample_joint(n: int) -> Tensor:
-            noise = None
-            moves = []
-            for _, jacobian in curvature.jacobians(self.network, x):
-                root = self._whitened(jacobian)
-                noise = torch.randn(root.shape[-1], n).to(root) if noise is None else noise
-                moves.append(root @ noise)
-            return joined.mean + torch.cat(moves).movedim(-1, 0).to(joined.mean)
-
-        return Latent(joined.mean, joined.std, joined.mixing, sample_joint)
-
-    def _whitened(self, jacobian: Tensor) -> Tensor:
-        scales = {b: (b.values + self.prior_precision).rsqrt() for b in self.curvatures}
-        parts = [block.rotated(jacobian) * scale.to(jacobian) for block, scale in scales.items()]
-        return torch.cat([part.flatten(2) for part in parts], -1)
-
-
-def last_layer_belief(block: Block, precision: Tensor, features: Tensor, output: Tensor) -> Latent:
-    scales = (block.values + precision).rsqrt().to(features)
-    left, right = block.left.to(features), block.right.to(features)
-    if right.numel() and not left.numel():
-        basis = (right * scales).view(output.shape[1], features.shape[1], -1)
-        return _belief(output, (features @ basis).transpose(0, 1))
-    features = features @ right if right.numel() else features
-    mixing = left if left.numel() else None
-
-    def sample_joint(n: int) -> Tensor:
-        moves = torch.stack([features @ (scales * torch.randn_like(scales)).T for _ in range(n)])
-        return output + (moves if mixing is None else moves @ mixing.T)
-
-    return Latent(output, (features.square() @ scales.square().T).sqrt(), mixing, sample_joint)
-
-
-def _belief(output: Tensor, root: Tensor) -> Latent:
-    """From `root` (`[N, P, R]`), whose product with its transpose is each row's covariance."""
-
-    def sample_joint(n: int) -> Tensor:
-        return output + (root @ torch.randn(root.shape[-1], n).to(root)).movedim(-1, 0)
-
-    mixing = cholesky(root.double() @ root.double().mT).to(output)
-    return Latent(output, torch.ones_like(output), mixing, sample_joint)
 
 
 @torch.inference_mode(False)
@@ -118,7 +51,8 @@ def laplace(
 
     The network is shared, not copied. Its weights, buffers and modes stay as they are. Under
     `Normal("learned")` the noise is refitted by marginal likelihood, and widened if the network
-    has memorised its rows. A number is kept as given.
+    has memorised its rows. A number is kept as given. The pixels or tokens of a map count for
+    less the more that those of one row err together.
 
     Args:
         weights: "last_layer" or "all".
@@ -131,17 +65,19 @@ def laplace(
     if prior_precision is not None and not prior_precision > 0:
         raise ValueError(f"prior_precision must be positive; got {prior_precision!r}")
     plain = with_fitted_scale(Model(network, likelihood), loader, "laplace")
-    errors = _Errors(plain.likelihood)
-    sample = _Sample(_SAMPLE_ROWS if weights == "last_layer" else _JACOBIAN_ROWS)
+    seen = _Seen(plain.likelihood)
     with torch.no_grad():
         linearise = _last_layer if weights == "last_layer" else _all_weights
-        wrapper = linearise(plain, loader, structure, errors, sample)
+        wrapper = linearise(plain, loader, structure, seen)
+        design_effect = seen.dependence.design_effect()
+        for block in wrapper.curvatures:
+            block.values /= design_effect
         chosen = network.get_submodule(wrapper.layer or "").parameters()
         squared_norm = sum(float(in_float64(parameter).square().sum()) for parameter in chosen)
         values = torch.cat([block.values.flatten() for block in wrapper.curvatures])
         check_finite("the curvature (look for NaN in x)", values)
         precision, noise_factor = evidence_optimum(
-            values, squared_norm, prior_precision, errors.totals()
+            values, squared_norm, prior_precision, seen.error_totals(design_effect)
         )
         wrapper.prior_precision = values.new_tensor(precision)
         if noise_factor != 1:
@@ -151,7 +87,9 @@ def laplace(
         if isinstance(plain.likelihood, Categorical):
             plain.likelihood.absorbed_variance = 0.0
             if prior_precision is None:
-                plain.likelihood.moderate(*sample.as_if_new(wrapper))
+                plain.likelihood.moderate(
+                    *seen.as_if_new(wrapper, design_effect), of_maps=design_effect > 1
+                )
     model = Model(wrapper, plain.likelihood)
     repair_optimism(model, network, loader)
     return model
@@ -182,85 +120,98 @@ def evidence_optimum(
     return found, factor
 
 
-class _Errors:
-    """Squared standardised errors, which are `needed` only if the noise is to be refitted."""
+class _Seen:
+    """What the pass over the training rows keeps, beside the curvature.
+
+    For a last layer, each row of the `sample` is a position's features and output.
+    """
 
     def __init__(self, likelihood: Likelihood) -> None:
         self.likelihood = likelihood
-        self.needed = isinstance(likelihood, Normal) and likelihood.scale == "learned"
-        self.sums = Sums()
+        self.refits_noise = isinstance(likelihood, Normal) and likelihood.scale == "learned"
+        self.dependence = Dependence(likelihood)
+        self.sample: Sample[batches.Inputs] = Sample(_SAMPLE_ROWS, batches.take)
+        self._sums = Sums()
+        self._n_outcomes = 0
 
-    def add(self, output: Tensor, y: Tensor) -> None:
-        errors = output.double() - match_targets(y.to(output.device), output.shape)
-        squares = errors.square() * self.likelihood.information(output).diagonal
-        self.sums.add(count=torch.ones_like(squares).sum(), squares=squares.sum())
+    def add(self, grid: Grid, output: Tensor, y: Tensor) -> tuple[Tensor | slice, Tensor]:
+        """`output` has a row for each position. Returns those that count, and their outcomes."""
+        y, is_counted = self.likelihood.counted(grid, y.to(output.device))
+        counted = is_counted.nonzero()[:, 0]
+        rows = slice(None) if len(counted) == len(y) else counted
+        output, y = output[rows], y[rows]
+        self._n_outcomes += len(y)
+        if grid.is_map or y.shape == output.shape:
+            self._check(output, y, grid)
+        self.dependence.add(grid, counted, output, y)
+        if self.refits_noise and len(y):
+            errors = output.double() - match_targets(y, output.shape)
+            squares = errors.square() * self.likelihood.information(output).diagonal
+            self._sums.add(count=torch.ones_like(squares).sum(), squares=squares.sum())
+        return rows, y
 
-    def totals(self) -> tuple[float, float] | None:
-        total = self.sums.total
-        return (float(total("count")), float(total("squares"))) if self.needed else None
+    def _check(self, output: Tensor, y: Tensor, grid: Grid) -> None:
+        """A plain row's class may be soft, since only the softening reads it."""
+        if grid.is_map:
+            self.likelihood.check_targets(y, output.shape[1])
+        elif type(self.likelihood) is Categorical and output.shape[1] > 1:
+            check_one_class_each(y)
 
+    def error_totals(self, design_effect: float) -> tuple[float, float] | None:
+        if not self.refits_noise:
+            return None
+        count, squares = (float(self._sums.total(name)) for name in ("count", "squares"))
+        return count / design_effect, squares / design_effect
 
-class _Sample:
-    """A random sample of the training rows. For a last layer, a row is its features and output."""
-
-    def __init__(self, max_rows: int) -> None:
-        self.max_rows = max_rows
-        self.share = 1.0
-        self.parts: list[batches.Batch] = []
-        self.n_rows = self.n_seen = 0
-        self.generator = new_generator(0)
-
-    def add(self, x: batches.Inputs, y: Tensor) -> None:
-        self.n_seen += len(y)
-        self._keep(x, y, self.share)
-        while self.n_rows > self.max_rows:
-            parts, self.parts, self.n_rows = self.parts, [], 0
-            self.share /= 2
-            for part in parts:
-                self._keep(*part, 0.5)
-
-    def _keep(self, x: batches.Inputs, y: Tensor, share: float) -> None:
-        rows = (torch.rand(len(y), generator=self.generator) < share).nonzero()[:, 0]
-        if len(rows):
-            self.parts.append((batches.take(x, rows), y[rows]))
-            self.n_rows += len(rows)
-
-    def as_if_new(self, wrapper: Linearised) -> tuple[Latent, Tensor]:
-        """Beliefs about these rows, as wide as they would be had the rows not been trained on."""
-        latent = self._beliefs(wrapper).with_opinion_axis()
+    def as_if_new(self, wrapper: Linearised, design_effect: float) -> tuple[Latent, Tensor]:
+        """Beliefs about the sample, as wide as they would be had it not been trained on."""
+        if not self.sample.parts:
+            raise ValueError("the loader has no outcome that counts; every label is ignored")
+        latents, targets = zip(*self._beliefs(wrapper), strict=True)
+        latent = Latent.cat(latents).with_opinion_axis()
         values = torch.cat([block.values.flatten() for block in wrapper.curvatures])
         effective_parameters = float((values / (values + wrapper.prior_precision)).sum())
-        n_outcomes = int(summed(torch.tensor(self.n_seen))) * max(latent.mean.shape[-1] - 1, 1)
+        n_outcomes = int(summed(torch.tensor(self._n_outcomes))) / design_effect
+        n_outcomes *= max(latent.mean.shape[-1] - 1, 1)
         # Leaving a row out divides its variance by one minus its leverage.
         leverage = min(effective_parameters / n_outcomes, _MAX_LEVERAGE)
-        y = torch.cat([y for _, y in self.parts])
-        return replace(latent, std=latent.std / math.sqrt(1 - leverage)), y
+        return replace(latent, std=latent.std / math.sqrt(1 - leverage)), torch.cat(targets)
 
-    def _beliefs(self, wrapper: Linearised) -> Latent:
+    def _beliefs(self, wrapper: Linearised) -> Iterator[tuple[Latent, Tensor]]:
         if wrapper.layer is None:
-            return Latent.cat([wrapper(x) for x, _ in self.parts])
-        pairs = (x for x, _ in self.parts if isinstance(x, tuple))
+            for x, y in self.sample.parts:
+                latent = wrapper(x)
+                y, counted = self.likelihood.counted(latent.grid or Grid((len(y),)), y)
+                yield latent[counted], y[counted]
+            return
+        pairs = (x for x, _ in self.sample.parts if isinstance(x, tuple))
         features, output = (torch.cat(own) for own in zip(*pairs, strict=True))
-        block, precision = wrapper.curvatures[0], wrapper.prior_precision
-        return last_layer_belief(block, precision, features, output)
+        y = torch.cat([y for _, y in self.sample.parts])
+        yield last_layer_belief(wrapper.curvatures[0], wrapper.prior_precision, features, output), y
 
 
-def _last_layer(
-    model: Model, loader: Loader, structure: str, errors: _Errors, sample: _Sample
-) -> Linearised:
+def _last_layer(model: Model, loader: Loader, structure: str, seen: _Seen) -> Linearised:
     pairs = batches.pairs(loader)
     first = next(pairs)
-    name = _checked_last_layer(model, first[0])
-    read = last_layer_reader(model.network, name)
-    sums = None
-    for features, output, y in _joined((*read(x), y) for x, y in chain([first], pairs)):
-        sums = sums or LastLayerSums(structure, output.shape[1], features.shape[1])
-        sums.add(features, model.likelihood.information(output))
-        if errors.needed:
-            errors.add(output, y)
-        sample.add((features, output), y)
-    assert sums is not None
-    return Linearised(model.network, name, [sums.block()])
+    name = _checked_head(model, first[0])
+    read = HeadReader(model.network, name, model.likelihood.axis)
+    example = read(batches.take(first[0], slice(2)))
+    is_map = example.grid.is_map
+    sums = LastLayerSums(structure, example.output.shape[1], example.features.shape[1], is_map)
+    seen.sample.max_rows = _SAMPLE_POSITIONS if is_map else _SAMPLE_ROWS
+
+    def counted() -> Iterator[tuple[Tensor, ...]]:
+        for x, y in chain([first], pairs):
+            for piece, targets in batches.pieces(x, y) if is_map else [(x, y)]:
+                reading = read(piece)
+                rows, targets = seen.add(reading.grid, reading.output, targets)
+                yield reading.features_at(rows), reading.output[rows], targets
+
+    for features, output, y in _joined(counted()):
+        for rows in chunk_slices(y, _POSITIONS_PER_PRODUCT):
+            sums.add(features[rows], model.likelihood.information(output[rows]))
+        seen.sample.add((features, output), y)
+    return Linearised(model.network, name, [sums.block()], model.likelihood.axis)
 
 
 def _joined(parts: Iterable[tuple[Tensor, ...]]) -> Iterator[list[Tensor]]:
@@ -274,33 +225,38 @@ def _joined(parts: Iterable[tuple[Tensor, ...]]) -> Iterator[list[Tensor]]:
     yield [torch.cat(own) for own in zip(*waiting, strict=True)]
 
 
-def _checked_last_layer(model: Model, x: batches.Inputs) -> str:
-    name = last_linear(model.network, x)
-    layer = model.network.get_submodule(name)
-    output, calls = watch(model.network, [layer], batches.take(x, slice(8)))
-    model.check_logits(x, output)
-    _, arguments = calls[-1]
-    own = layer(*arguments)
-    if own.ndim == 2 and own.numel() == output.numel():
-        output = output.reshape(own.shape)
-        if type(model.likelihood) is Categorical and own.shape[1] > 1:
-            own, output = own.log_softmax(-1), output.log_softmax(-1)
-        if own.allclose(output, rtol=1e-3, atol=1e-4, equal_nan=True):
-            return name
-    raise ValueError(
-        f"the network's output is not that of its last linear layer, {name!r}, with one row "
-        "for each input; remove what follows it, such as a softmax, or pass weights='all'"
-    )
+def _checked_head(model: Model, x: batches.Inputs) -> str:
+    """The likelihood learns the head's axis, unless it has declared one."""
+    likelihood = model.likelihood
+    head, last = find_head(model.network, x, up_to_shift=type(likelihood) is Categorical)
+    x = batches.take(x, slice(2))
+    output = run(model.network, x)
+    if head is not None and likelihood.axis is None and output.ndim > 2:
+        likelihood.declare_axis(head.axis)
+    model.check_logits(x, output[None])
+    if head is None:
+        raise ValueError(
+            f"the network's output is not that of its last linear layer, {last!r}, with one row "
+            "for each input or position; remove what follows it, such as a softmax, or pass "
+            "weights='all'"
+        )
+    if likelihood.grid(output[None]) != Grid.of(output.shape, head.axis):
+        raise ValueError(
+            f"{likelihood!r} declares axis={likelihood.axis}, but the outputs of {head.name!r} "
+            f"lie on axis {head.axis}"
+        )
+    return head.name
 
 
-def _all_weights(
-    model: Model, loader: Loader, structure: str, errors: _Errors, sample: _Sample
-) -> Linearised:
+def _all_weights(model: Model, loader: Loader, structure: str, seen: _Seen) -> Linearised:
     def counted() -> Iterator[batches.Batch]:
         for x, y in batches.pairs(loader):
-            if errors.needed:
-                errors.add(for_statistics(run(model.network, x)).reshape(len(y), -1), y)
-            sample.add(x, y)
+            output = for_statistics(run(model.network, x)).detach()
+            output = output[:, None] if output.ndim == 1 else output
+            grid = model.likelihood.grid(output[None])
+            seen.add(grid, grid.flattened(output), y)
+            seen.sample.max_rows = max(_JACOBIAN_ROWS // grid.n_positions, _MIN_MAPS)
+            seen.sample.add(x, y)
             yield x, y
 
     structure = curvature.choose_structure(structure, model.network)
@@ -310,4 +266,4 @@ def _all_weights(
         blocks = [Block.full(curvature.dense_sum(model, counted(), full=True))]
     else:
         blocks = [Block(curvature.dense_sum(model, counted(), full=False)[None])]
-    return Linearised(model.network, None, blocks)
+    return Linearised(model.network, None, blocks, model.likelihood.axis)

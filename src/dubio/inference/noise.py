@@ -4,11 +4,12 @@ import copy
 from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dubio._base import batches, distributed
 from dubio._base.checks import match_targets
 from dubio._base.linalg import in_float64
+from dubio._base.randomness import new_generator
 from dubio.inference.curvature import Loader, check_plain
 from dubio.inference.probing import run
 from dubio.likelihoods.foreign import FromLayer
@@ -16,6 +17,7 @@ from dubio.likelihoods.numbers import MeanAndScale
 from dubio.model import Model
 
 _MAX_ROWS = 20_000  # These fix a scale to about half a percent; more only take longer.
+_POSITIONS_PER_MAP = 200  # So that many maps have a say.
 
 
 @torch.inference_mode(False)
@@ -36,9 +38,9 @@ def with_fitted_scale(model: Model, loader: Loader, purpose: str) -> Model:
     outputs, targets = [], []
     n_rows = 0
     for x, y in batches.pairs(loader):
-        with torch.no_grad():
-            outputs.append(in_float64(run(model.network, x)).reshape(len(y), -1))
-        targets.append(match_targets(y.to(outputs[-1]), outputs[-1].shape))
+        output, y = _some_positions(likelihood, model.network, x, y)
+        outputs.append(output)
+        targets.append(y)
         n_rows += len(y)
         if n_rows >= _MAX_ROWS:
             break
@@ -55,3 +57,18 @@ def with_fitted_scale(model: Model, loader: Loader, purpose: str) -> Model:
     if model.anchor().is_mps:
         likelihood.float()
     return Model(model.network, likelihood)
+
+
+@torch.no_grad()
+def _some_positions(
+    likelihood: MeanAndScale, network: nn.Module, x: batches.Inputs, y: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Outputs and outcomes, both `[N, D]`: every plain row's, or a sample from each map."""
+    output = in_float64(run(network, x))
+    output = output[:, None] if output.ndim == 1 else output
+    grid = likelihood.grid(output[None])
+    y, counted = likelihood.counted(grid, y.to(output))
+    output = grid.flattened(output)
+    draws = torch.rand(len(y), generator=new_generator(0)).to(counted.device)
+    kept = counted & (draws * grid.n_positions < _POSITIONS_PER_MAP)
+    return output[kept], match_targets(y, output.shape)[kept]

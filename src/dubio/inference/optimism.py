@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dubio._base import batches, distributed
 from dubio._base.checks import match_targets
+from dubio._base.grid import Grid
 from dubio._base.linalg import in_float64
 from dubio._base.randomness import private_randomness
 from dubio.calibration.noise_repair import NoiseRepair, can_repair
@@ -35,11 +36,33 @@ _MEMORISED = 0.1  # Once the training error is this share of the held-out error,
 
 @dataclass(frozen=True)
 class _Rows:
-    """Inputs, their targets and the network's squared errors, both `[N, D]`."""
+    """Inputs, their targets and the network's squared errors, both `[N, positions, D]`."""
 
     x: batches.Inputs
     y: Tensor
     squares: Tensor
+    axis: int | None
+
+
+def _mean(values: Tensor) -> Tensor:
+    """For each target. A map may have gaps."""
+    return values.nanmean((0, 1))
+
+
+def _by_position(output: Tensor, axis: int | None) -> Tensor:
+    output = output[:, None] if output.ndim == 1 else output
+    return Grid.of(output.shape, axis).outputs_last(output)[:, None].flatten(1, -2)
+
+
+def _has_plenty_of_positions(likelihood: MeanAndScale, loader: Loader, n_weights: int) -> bool:
+    n_outcomes = 0
+    for _, y in batches.pairs(loader):
+        if y[0].numel() <= len(likelihood.log_std):
+            return False
+        n_outcomes += int((~y.isnan()).sum()) // len(likelihood.log_std)
+        if n_outcomes * distributed.world_size() >= _ROWS_PER_WEIGHT * n_weights:
+            return True
+    return False
 
 
 @torch.inference_mode(False)
@@ -53,6 +76,10 @@ def repair_optimism(model: Model, network: nn.Module, loader: Loader) -> None:
     if sum(weight.ndim > 1 for weight in trained.values()) < 2:
         return
     n_weights = sum(weight.numel() for weight in trained.values())
+    if distributed.averaged(
+        torch.tensor(float(_has_plenty_of_positions(likelihood, loader, n_weights)))
+    ):
+        return
     step_flops = _BATCH_ROWS * _training_flops(network, next(batches.pairs(loader))[0])
     max_steps = min(int(_MAX_FLOPS / step_flops), _MAX_STEPS)
     max_rows = min(max_steps * _BATCH_ROWS // _MIN_EPOCHS, _MAX_ROWS)
@@ -93,10 +120,12 @@ def _first_rows(
     n_rows = 0
     for x, y in batches.pairs(loader):
         with torch.no_grad():
-            output = in_float64(run(network, x)).reshape(len(y), -1).cpu()
-        y = match_targets(y.to(output), output.shape)
+            raw = in_float64(run(network, x)).cpu()
+        output = _by_position(raw, likelihood.axis)
+        y = Grid.of(raw.shape, likelihood.axis).flattened_targets(y.to(output))
+        y = match_targets(y, output.flatten(0, 1).shape).view_as(output)
         y = y if likelihood.location_is_mean else y.log()
-        own.append(_Rows(batches.each(x, Tensor.cpu), y, (output - y).square()))
+        own.append(_Rows(batches.each(x, Tensor.cpu), y, (output - y).square(), likelihood.axis))
         n_rows += len(y)
         if n_rows > max_rows:
             break
@@ -107,7 +136,9 @@ def _first_rows(
     if not all(batches.can_join(pair, pairs[0]) for pair in pairs):
         return None
     x = batches.joined([part.x for part in parts])
-    return _Rows(x, torch.cat([p.y for p in parts]), torch.cat([p.squares for p in parts]))
+    return _Rows(
+        x, torch.cat([p.y for p in parts]), torch.cat([p.squares for p in parts]), likelihood.axis
+    )
 
 
 def _twin_errors(
@@ -123,7 +154,7 @@ def _twin_errors(
         optimism, least = twin.train(order[~is_held], order[is_held], max_steps // n_twins)
         optimisms.append(optimism)
         least_errors.append(least)
-    held_out = rows.squares.mean(0) + torch.stack(optimisms).mean(0).nan_to_num().clamp(min=0)
+    held_out = _mean(rows.squares) + torch.stack(optimisms).mean(0).nan_to_num().clamp(min=0)
     return held_out, torch.stack(least_errors).mean(0)
 
 
@@ -134,15 +165,16 @@ class _Twin:
         self.network = network
         self.rows = rows
         self.weights = {name: _fresh(own) for name, own in trained.items()}
-        self.level, self.spread = rows.y.mean(0), rows.y.std(0).clamp(min=1e-12)
+        self.level = _mean(rows.y)
+        self.spread = _mean((rows.y - self.level).square()).sqrt().clamp(min=1e-12)
         with torch.no_grad():
             start = self._outputs(torch.randperm(len(rows.y))[:_BATCH_ROWS])
-        self.offset, self.gain = start.mean(0), 1 / start.std(0).clamp(min=1)
+        self.offset, self.gain = _mean(start), 1 / start.std((0, 1)).clamp(min=1)
 
     def train(self, inside: Tensor, held: Tensor, max_steps: int) -> tuple[Tensor, Tensor]:
         """Its optimism once it fits as closely as the network, and its least held-out error."""
         optimiser = torch.optim.Adam(self.weights.values(), _LEARNING_RATE)
-        goal, own_held = self.rows.squares[inside].mean(0), self.rows.squares[held].mean(0)
+        goal, own_held = _mean(self.rows.squares[inside]), _mean(self.rows.squares[held])
         least = torch.full_like(goal, math.inf)
         n_steps = 0
         while True:
@@ -151,7 +183,7 @@ class _Twin:
                 batch = inside[torch.randperm(len(inside))[:_BATCH_ROWS]]
                 with torch.enable_grad():
                     optimiser.zero_grad()
-                    self._errors(batch).square().mean().backward()
+                    self._errors(batch).nan_to_num().square().mean().backward()
                 optimiser.step()
                 n_steps += 1
             fitted, held_out = self._mean_square(inside), self._mean_square(held)
@@ -163,7 +195,7 @@ class _Twin:
     @torch.no_grad()
     def _mean_square(self, positions: Tensor) -> Tensor:
         errors = torch.cat([self._errors(part) for part in positions.split(8 * _BATCH_ROWS)])
-        return (errors * self.spread).square().mean(0)
+        return _mean((errors * self.spread).square())
 
     def _errors(self, positions: Tensor) -> Tensor:
         """In units of the targets' spread."""
@@ -176,7 +208,7 @@ class _Twin:
             name: own.to(self.network.get_parameter(name)) for name, own in self.weights.items()
         }
         output = batches.call_with(self.network, weights, x)
-        return output.reshape(len(positions), -1).cpu().double()
+        return _by_position(output, self.rows.axis).cpu().double()
 
 
 def _fresh(weight: Tensor) -> Tensor:

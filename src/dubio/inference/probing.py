@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from dubio._base import batches
 from dubio._base.batches import Inputs
-from dubio._base.linalg import for_statistics
 from dubio._base.replicas import replica
 
 Calls = list[tuple[nn.Module, tuple[Tensor, ...]]]
@@ -60,26 +59,6 @@ def last_linear(network: nn.Module, x: Inputs) -> str:
     if not names:
         raise ValueError("the network runs no nn.Linear layer, so its last layer cannot be found")
     return names[-1]
-
-
-def last_layer_reader(network: nn.Module, name: str) -> Callable[[Inputs], tuple[Tensor, Tensor]]:
-    """From a batch to the layer's input, with a one for its bias, and the output `[N, P]`.
-
-    One replica serves every batch, since making one takes time.
-    """
-    twin, anchor = replica(network), batches.anchor_of(network)
-    layer = twin.get_submodule(name)
-    seen: list[Tensor] = []
-    layer.register_forward_hook(lambda _, arguments, __: seen.append(arguments[0]))
-
-    def read(x: Inputs) -> tuple[Tensor, Tensor]:
-        output = for_statistics(batches.call(twin, batches.moved(x, anchor)))
-        features = for_statistics(seen[-1])
-        seen.clear()
-        features = nn.functional.pad(features, (0, int(layer.bias is not None)), value=1)
-        return features, output.reshape(len(features), -1) if output.ndim == 1 else output
-
-    return read
 
 
 def can_vectorise(network: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dubio._base.checks import match_targets
+from dubio._base.grid import Grid
 from dubio.nn.roles import OutputUnits
 from dubio.predictive import Predictive, RegressionPredictive
 from dubio.predictive.base import widened, without_lone_axis
@@ -37,7 +38,11 @@ class Information:
 
 
 class Likelihood(nn.Module, ABC):
-    """Subclass `RegressionLikelihood` for a new distribution of numbers."""
+    """Subclass `RegressionLikelihood` for a new distribution of numbers.
+
+    `axis` says where each position's outputs lie, if the network gives a map. The default is 1
+    for images `[N, P, H, W]` and volumes, and the last for tokens `[N, T, P]`.
+    """
 
     min_std = MIN_STD
     has_fixed_noise = False  # Whether the user has stated it, so that no repair may change it.
@@ -49,9 +54,30 @@ class Likelihood(nn.Module, ABC):
     saved_settings: tuple[str, ...]
     saved_settings = ("min_std", "latent_draws", "wide_latent_draws", "max_narrow_outputs")
 
-    def __init__(self, **options: object) -> None:
+    def __init__(self, *, axis: object = None, **options: object) -> None:
         super().__init__()
         self.options = options
+        self.axis: int | None = None
+        if axis is not None:
+            self.declare_axis(axis)
+
+    def declare_axis(self, axis: object) -> None:
+        if not isinstance(axis, int) or axis == 0:
+            raise ValueError(f"axis must be one after the rows, such as 1 or -1; got {axis!r}")
+        self.axis = self.options["axis"] = axis
+
+    def grid(self, output: Tensor) -> Grid:
+        """The rows and positions of outputs `[S, N, ...]`."""
+        return Grid.of(output.shape[1:], self.axis)
+
+    def counted(self, grid: Grid, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The outcomes with a row for each position, and which of those rows have one."""
+        rows = grid.flattened_targets(y)
+        return rows, ~self.is_ignored(rows, grid)[..., None].flatten(1).any(1)
+
+    def is_ignored(self, y: Tensor, grid: Grid) -> Tensor:
+        """For each value of `y`. In a map of numbers, NaN marks a position without an outcome."""
+        return y.isnan() & grid.is_map
 
     @abstractmethod
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
@@ -78,7 +104,7 @@ class Likelihood(nn.Module, ABC):
 
     def draws_from(self, latent: Latent) -> Tensor:
         """Outputs `[S, N, P]` that stand in for a Gaussian belief about them."""
-        narrow = latent.mean.shape[-1] <= self.max_narrow_outputs
+        narrow = latent.grid is None and latent.mean.shape[-1] <= self.max_narrow_outputs
         return latent.draws(self.latent_draws if narrow else self.wide_latent_draws)
 
     def information(self, output: Tensor) -> Information:
@@ -116,7 +142,7 @@ def _rounding_step(values: Tensor) -> Tensor:
 
 
 class RegressionLikelihood(Likelihood):
-    """A distribution of numbers, defined by `mixture`.
+    """A distribution of numbers, defined by `mixture`, which finds the outputs on the last axis.
 
     With `beta` > 0, training weights each row's gradient by its predicted variance to that power
     (beta-NLL, Seitzer et al. 2022). Plain NLL lets a network excuse a poor mean as noise and then
@@ -132,25 +158,33 @@ class RegressionLikelihood(Likelihood):
         return TargetMap.build()
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        return per_row(self._log_prob(self.mixture(output), y))
+        grid = self.grid(output)
+        return per_row(self._log_prob(self.mixture(grid.outputs_last(output)), y, grid))
 
-    def _log_prob(self, mixture: Mixture, y: Tensor) -> Tensor:
+    def _log_prob(self, mixture: Mixture, y: Tensor, grid: Grid) -> Tensor:
         like = mixture.log_weights
-        return mixture.log_prob(match_targets(y.to(like.dtype), like.shape[2:]))
+        y = match_targets(grid.targets_last(y).to(like.dtype), like.shape[2:])
+        if not grid.is_map:
+            return mixture.log_prob(y)
+        ignored = self.is_ignored(y, grid)
+        return mixture.log_prob(y.masked_fill(ignored, 1)).masked_fill(ignored, 0)
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
-        mixture = self.mixture(output)
-        nll = -self._log_prob(mixture, y)
+        grid = self.grid(output)
+        mixture = self.mixture(grid.outputs_last(output))
+        nll = -self._log_prob(mixture, y, grid)
         if self.beta:
             with torch.no_grad():
                 weight = mixture.moments()[1] ** self.beta
-                weight /= weight.mean(1, keepdim=True)
+                weight /= weight.mean(list(range(1, len(grid.shape) + 1)), keepdim=True)
             nll = torch.lerp(nll.detach(), nll, weight)
         return per_row(nll)
 
     def predictive(self, output: Tensor) -> RegressionPredictive:
-        mixture = self.mixture(widened(output))
-        return RegressionPredictive(mixture, self.target_map(), dtype=output.dtype)
+        grid = self.grid(output)
+        mixture = self.mixture(widened(grid.outputs_last(output)))
+        predictive = RegressionPredictive(mixture, self.target_map(), dtype=output.dtype)
+        return predictive.arranged(grid) if grid.is_map else predictive
 
     def _standard_units(self, y: Tensor, n_targets: int) -> tuple[Tensor, Tensor]:
         """Each target's mean and spread. The floor under the scales is set in these units too."""
@@ -165,19 +199,14 @@ class RegressionLikelihood(Likelihood):
 
     def _split(self, output: Tensor, per_target: int) -> Tensor:
         """`[S, N, per_target * D]` as `[S, per_target, N, D]`, without the last axis if D = 1."""
-        axis = output_axis(output)
-        if output.shape[axis] % per_target:
+        n_outputs = output.shape[-1]
+        if n_outputs % per_target:
             raise ValueError(
                 f"{self!r} reads {per_target} outputs for each target, "
-                f"but the network gives {output.shape[axis]}"
+                f"but the network gives {n_outputs}"
             )
-        parts = output.unflatten(axis, (per_target, output.shape[axis] // per_target))
-        return without_lone_axis(parts.movedim(axis, 1)).contiguous()
-
-
-def output_axis(output: Tensor) -> int:
-    """The last, as for rows and tokens; but the channels of images, `[S, N, C, H, W]`."""
-    return 2 if output.ndim >= 5 else output.ndim - 1
+        parts = output.unflatten(-1, (per_target, n_outputs // per_target))
+        return without_lone_axis(parts.movedim(-2, 1)).contiguous()
 
 
 def positive(raw: Tensor, min_std: float) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, distributions
 
 from dubio._base.checks import match_targets
+from dubio._base.grid import Grid
 from dubio.likelihoods.base import Likelihood, per_row
 from dubio.nn.roles import DistributionLayer
 from dubio.predictive import ClassPredictive, Predictive
@@ -22,6 +23,10 @@ class FromLayer(Likelihood):
     @property
     def layer(self) -> DistributionLayer:
         return self._layer[0]
+
+    def grid(self, output: Tensor) -> Grid:
+        """The layer alone knows what its input's axes mean."""
+        return Grid((output.shape[1],))
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         made = self.layer.distribution(output.flatten(0, 1))

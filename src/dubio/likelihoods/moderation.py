@@ -21,20 +21,53 @@ from dubio.predictive.latent import Latent
 LOGIT_SLOPE = math.pi / 8
 # The share by which moderation may raise the loss. More softens rows sooner as they grow unusual.
 _TOLERANCE = 0.005
+# The same for maps, whose many doubtful pixels along each edge would otherwise all be softened.
+_MAP_TOLERANCE = 0.0002
 _LOG_FLOOR = -30  # Smaller probabilities would underflow when they are multiplied.
 _CANDIDATES = [0.0, *(2 ** (step / 2) for step in range(-10, 41))]
 
 
 def margin_variance(latent: Latent) -> Tensor:
     """The variance of the gap between two classes' logits, over the likely pairs, `[1, N, 1]`."""
-    variance = latent.variance
-    if variance.shape[-1] == 1:
-        return variance
+    if latent.mean.shape[-1] == 1:
+        return latent.variance
+    logits = latent.mean[0].T.contiguous()
     # The floor keeps the pairs' weights from vanishing where one class is certain.
-    probs = (latent.mean - latent.mean.amax(-1, True)).clamp(min=-20).softmax(-1)
-    own = (probs * variance).sum(-1, True)
-    spread = (own - latent.variance_of(probs)[..., None]).clamp(min=0)
-    return 2 * spread / (1 - probs.square().sum(-1, True))
+    probs = (logits - logits.amax(0)).clamp(min=-20).softmax(0)
+    pairs = (probs[1:] * probs[:-1].cumsum(0)).sum(0)
+    return ((probs * _lead_variance(latent, probs)).sum(0) / pairs)[None, :, None]
+
+
+def mutual_information(latent: Latent, log_probs: Tensor) -> Tensor:
+    """Between the class and the logits, `[N]`, from the mean opinion's `log_probs`, `[K, N]`.
+
+    For a narrow belief it is half the mean of `_lead_variance`, and for a wide one the entropy.
+    Each class's term bends from the one limit to the other, as a Gaussian's probit does.
+    """
+    probs = log_probs.exp()
+    surprise = (-log_probs).clamp(min=1e-30)
+    if latent.mean.shape[-1] == 1:
+        variance = probs.flip(0).square() * latent.variance[0].T
+    else:
+        variance = _lead_variance(latent, probs)
+    root = (1 + (variance / surprise).clamp(max=1e30)).sqrt()
+    return (probs * variance.minimum(1e30 * surprise) / (root * (root + 1))).sum(0)
+
+
+def _lead_variance(latent: Latent, probs: Tensor) -> Tensor:
+    """Of each logit less their mean under `probs`. Both are `[K, N]`, which is quick for few K."""
+    std, mixing = latent.std[0].T, latent.mixing
+    if mixing is not None and mixing.ndim > 2:
+        roots = mixing.reshape(-1, *mixing.shape[-2:]).permute(1, 2, 0) * std
+        return (roots - (probs[:, None] * roots).sum(0)).square().sum(1)
+    mixing = torch.eye(len(std)).to(std) if mixing is None else mixing
+    # What moves all logits alike is often by far the widest, and would drown the rest in rounding.
+    mixing = mixing - mixing.mean(0)
+    variance, mean = std.square(), mixing.T @ probs
+    found = mixing.square() @ variance - 2 * mixing @ (variance * mean)
+    found = (found + (variance * mean.square()).sum(0)).clamp(min=0)
+    # A class that is nearly certain is nearly the mean. This bound replaces its rounding error.
+    return found.minimum(4 * (1 - probs).square() * found.amax(0))
 
 
 def softening(variance: Tensor, absorbed: float) -> Tensor:
@@ -42,10 +75,10 @@ def softening(variance: Tensor, absorbed: float) -> Tensor:
     return ((1 + variance) / (1 + absorbed)).clamp(min=1).sqrt()
 
 
-def least_absorbed(losses_at: Callable[[float], Tensor]) -> float:
+def least_absorbed(losses_at: Callable[[float], Tensor], of_maps: bool) -> float:
     """The least absorbed variance at which some rows' summed loss is about as low as it gets."""
     losses = summed(torch.stack([losses_at(absorbed) for absorbed in _CANDIDATES]))
-    harmless = losses <= losses.min() * (1 + _TOLERANCE)
+    harmless = losses <= losses.min() * (1 + (_MAP_TOLERANCE if of_maps else _TOLERANCE))
     return _CANDIDATES[int(harmless.nonzero()[0])]
 
 

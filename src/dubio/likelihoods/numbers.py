@@ -33,8 +33,10 @@ class MeanAndScale(RegressionLikelihood):
     # About the location and about the log of the scale, at a scale of one.
     _standard_information = (1.0, 2.0)
 
-    def __init__(self, scale: Scale, *, beta: float = 0.5, n_targets: int = 1) -> None:
-        super().__init__(scale=scale, beta=beta, n_targets=n_targets)
+    def __init__(
+        self, scale: Scale, *, beta: float = 0.5, n_targets: int = 1, axis: int | None = None
+    ) -> None:
+        super().__init__(scale=scale, beta=beta, n_targets=n_targets, axis=axis)
         if isinstance(scale, str):
             check_choice("scale, unless it is a number,", scale, ("predicted", "learned"))
         elif not 0 < scale < math.inf:
@@ -77,7 +79,8 @@ class MeanAndScale(RegressionLikelihood):
         mean = self._split(output, 1)[:, 0]
         if not isinstance(self.scale, str):
             return mean, torch.full_like(mean, self.scale)
-        if output.ndim == 3 and len(self.log_std) != output.shape[-1]:
+        is_shared_by_channels = output.ndim > 3 and len(self.log_std) == 1
+        if len(self.log_std) != output.shape[-1] and not is_shared_by_channels:
             raise ValueError(
                 f"the network gives {output.shape[-1]} outputs, but {self!r} learns "
                 f"{len(self.log_std)} scale(s); pass n_targets={output.shape[-1]}"
@@ -113,11 +116,17 @@ class StudentT(MeanAndScale):
     """Heavy-tailed noise. As for `Normal`, `scale` is the standard deviation."""
 
     def __init__(
-        self, scale: Scale, *, df: float = 4.0, beta: float = 0.5, n_targets: int = 1
+        self,
+        scale: Scale,
+        *,
+        df: float = 4.0,
+        beta: float = 0.5,
+        n_targets: int = 1,
+        axis: int | None = None,
     ) -> None:
         if not 2 < df < math.inf:
             raise ValueError(f"df must exceed 2, or the variance is infinite; got {df!r}")
-        super().__init__(scale, beta=beta, n_targets=n_targets)
+        super().__init__(scale, beta=beta, n_targets=n_targets, axis=axis)
         self.options["df"] = df
         self.df = df
         self._standard_information = (df * (df + 1) / ((df + 3) * (df - 2)), 2 * df / (df + 3))
@@ -142,13 +151,15 @@ class LogNormal(MeanAndScale):
 
     location_is_mean = False
 
-    def __init__(self, scale: Scale, *, beta: float = 0.0, n_targets: int = 1) -> None:
+    def __init__(
+        self, scale: Scale, *, beta: float = 0.0, n_targets: int = 1, axis: int | None = None
+    ) -> None:
         if beta:
             raise ValueError(
                 "LogNormal takes no beta: weighting by the target's variance would leave only the "
                 f"largest rows; got {beta!r}"
             )
-        super().__init__(scale, beta=0.0, n_targets=n_targets)
+        super().__init__(scale, beta=0.0, n_targets=n_targets, axis=axis)
 
     def mixture(self, output: Tensor) -> Mixture:
         return Mixture.of(families.LogNormal.of(*self._mean_and_std(output)))
@@ -170,8 +181,8 @@ class NormalMixture(RegressionLikelihood):
     min_component_share = 0.05
     saved_settings = (*RegressionLikelihood.saved_settings, "min_component_share")
 
-    def __init__(self, components: int = 3, *, beta: float = 0.5) -> None:
-        super().__init__(components=components, beta=beta)
+    def __init__(self, components: int = 3, *, beta: float = 0.5, axis: int | None = None) -> None:
+        super().__init__(components=components, beta=beta, axis=axis)
         self.components = components
         self.beta = beta
 

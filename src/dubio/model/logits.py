@@ -1,4 +1,4 @@
-"""Telling a network that gives probabilities from one that gives logits."""
+"""Refusing outputs that would be misread as logits: probabilities, or the wrong axis of a map."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dubio._base import batches
+from dubio._base.grid import Grid
 from dubio._base.randomness import private_randomness
 from dubio._base.replicas import replica
 
@@ -36,6 +37,23 @@ def check_logits(network: nn.Module, x: batches.Inputs, output: Tensor) -> None:
         raise ValueError(
             f"the network ends in a {ending}, so its probabilities would be read as logits; "
             f"pass the network without that {ending}"
+        )
+
+
+def check_axis(network: nn.Module, shape: Sequence[int]) -> None:
+    """Refuse a map whose default axis has the positions, where the last layer made the other."""
+    if len(shape) <= 2:
+        return
+    layers = (
+        own for own in network.modules() if isinstance(own, nn.Linear | nn.Conv1d | nn.Conv2d)
+    )
+    widths = [len(layer.weight) for layer in layers]
+    assumed = Grid.of(shape).axis
+    other = -assumed
+    if widths and shape[other] == widths[-1] != shape[assumed] and shape[assumed] > 1:
+        raise ValueError(
+            f"the network's last layer gives {widths[-1]} logits, which seem to lie on axis "
+            f"{other} of its output {list(shape)}; pass axis={other}, or axis={assumed} if not"
         )
 
 

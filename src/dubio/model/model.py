@@ -1,7 +1,8 @@
 """A network and a likelihood: the thing that is trained, predicts, and is saved."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Self
 
 import torch
@@ -11,25 +12,27 @@ from dubio import storage
 from dubio._base import batches
 from dubio._base.arrays import TensorLike
 from dubio._base.batches import Inputs
-from dubio._base.checks import as_tensor, check_finite
+from dubio._base.checks import check_finite
+from dubio._base.grid import padded_together
 from dubio._base.linalg import at_least_float32, off_mps
 from dubio._base.output import PathLike
 from dubio._base.randomness import private_randomness
-from dubio.calibration import rescaling
-from dubio.calibration.conformal import Conformal, Side
+from dubio.calibration.conformal import Conformal
 from dubio.calibration.noise_repair import NoiseRepair
+from dubio.calibration.risk_control import RiskControl
+from dubio.calibration.scores import Side
 from dubio.likelihoods import Categorical, Likelihood
-from dubio.likelihoods.base import output_axis
 from dubio.likelihoods.foreign import FromLayer
 from dubio.likelihoods.numbers import MeanAndScale
-from dubio.model import logits, saving
+from dubio.model import calibrating, logits, saving
 from dubio.model.layers import distribution_layers, own_layers, separate_networks, terminals
-from dubio.model.opinions import Opinions, Output, gather, mean_of
+from dubio.model.opinions import BATCH_ROWS, Opinions, Output, gather, mean_of
 from dubio.model.point_prior import PointPrior, PriorStd
 from dubio.model.starting import start_from_data
 from dubio.nn import context, roles
 from dubio.nn.modes import in_mode
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.predictive.joining import joined_maps
 from dubio.predictive.latent import Latent
 
 
@@ -68,7 +71,7 @@ class Model(nn.Module):
         self.network = network
         self.likelihood = likelihood.to(self.anchor().device)
         self.draws = draws
-        self.conformal: Conformal | None = None
+        self.conformal: Conformal | RiskControl | None = None
         self.temperature = 1.0
         self.noise_repair: NoiseRepair | None = None
         self.needs_fitted_scale = False
@@ -148,6 +151,8 @@ class Model(nn.Module):
     def start(self, x: Inputs, y: Tensor) -> None:
         """Show their first rows to layers that start from data. `fit` and `loss` do so too."""
         self.needs_start = False
+        if y.is_floating_point():  # A map may have gaps.
+            y = y.where(~y.isnan(), y.nanmean())
         self.weight_prior.adopt_scale(self.likelihood.mean_targets(y))
         state = context.Pass()
         state.terminal = self._terminal
@@ -159,39 +164,61 @@ class Model(nn.Module):
         shared = context.Draws(draws or self.draws, seed, stacked=self._fused)
         return Opinions(self, self._random, shared, self.anchor())
 
-    def outputs(self, x: Inputs, batch_size: int = 1024) -> Output:
+    def outputs(self, x: Inputs, batch_size: int = BATCH_ROWS) -> Output:
         """Every opinion's raw output, in evaluation mode and a batch at a time."""
-        opinions = self.opinions()
-        parts = batches.chunks(x, batch_size, self.network)
-        return gather([self._checked(opinions, part) for part in parts])
+        return gather(list(self._stream_of(x, batch_size)))
 
-    def _checked(self, opinions: Opinions, x: Inputs) -> Output:
+    def stream(self, parts: Iterable[Inputs], opinions: Opinions) -> Iterator[Output]:
+        """The checked outputs of consecutive rows. Batches of maps come in smaller pieces."""
+        for part in parts:
+            for piece, output in opinions.in_pieces(part):
+                if isinstance(output, Tensor):
+                    self.check_logits(piece, output)
+                yield output
+
+    def _at_once(self, opinions: Opinions, x: Inputs) -> Output:
         output = opinions(x)
         if isinstance(output, Tensor):
             self.check_logits(x, output)
         return output
+
+    def _stream_of(self, x: Inputs, batch_size: int = BATCH_ROWS) -> Iterator[Output]:
+        return self.stream(batches.chunks(x, batch_size, self.network), self.opinions())
 
     def check_logits(self, x: Inputs, output: Tensor) -> None:
         """Refuse a network that gives probabilities where the likelihood reads logits."""
         if not isinstance(self.likelihood, Categorical):
             return
         members = separate_networks(self.network)
+        if self.likelihood.axis is None:
+            logits.check_axis(members[0], output.shape[1:])
         for index, member in enumerate(members):
             logits.check_logits(member, x, output[index :: len(members)])
 
-    def predict(self, x: Inputs, *, batch_size: int = 1024) -> Predictive:
-        """The distribution of each row's outcome. `x` may be a DataLoader."""
-        return self.predictive(self.outputs(x, batch_size))
+    def predict(self, x: Inputs, *, batch_size: int = BATCH_ROWS) -> Predictive:
+        """The distribution of each row's outcome. `x` may be a DataLoader.
+
+        Maps of unequal size are filled out with NaN.
+        """
+        outputs = self._stream_of(x, batch_size)
+        first = next(outputs)
+        outputs = chain([first], outputs)
+        if self.likelihood.grid(mean_of(first)).is_map:
+            return joined_maps(map(self.predictive, outputs))
+        return self.predictive(gather(list(outputs)))
+
+    def check_output(self, output: Output) -> None:
+        raw = output.mean + output.std if isinstance(output, Latent) else output
+        check_finite("the network's output (look for NaN in x)", raw.transpose(0, 1))
 
     @torch.no_grad()
     def predictive(self, output: Output) -> Predictive:
         self._check_scale()
-        raw = output.mean + output.std if isinstance(output, Latent) else output
-        check_finite("the network's output (look for NaN in x)", raw.transpose(0, 1))
-        if isinstance(output, Latent) and isinstance(self.likelihood, Categorical):
-            return self.likelihood.latent_predictive(output, self.temperature)
+        self.check_output(output)
         if isinstance(output, Latent):
-            predictive = self.likelihood.latent_predictive(output)
+            predictive = self._latent_predictive(output)
+            if isinstance(self.likelihood, Categorical):
+                return predictive
         else:
             predictive = self.likelihood.predictive(output)
         if isinstance(predictive, ClassPredictive) and predictive.logits.is_mps:
@@ -201,6 +228,14 @@ class Model(nn.Module):
         if isinstance(predictive, RegressionPredictive) and self.noise_repair is not None:
             return self.noise_repair(predictive)
         return predictive
+
+    def _latent_predictive(self, latent: Latent) -> Predictive:
+        predictive: Predictive
+        if isinstance(self.likelihood, Categorical):
+            predictive = self.likelihood.latent_predictive(latent, self.temperature)
+        else:
+            predictive = self.likelihood.latent_predictive(latent)
+        return predictive if latent.grid is None else predictive.arranged(latent.grid)
 
     def _check_scale(self) -> None:
         if not self.needs_fitted_scale or not isinstance(self.likelihood, MeanAndScale):
@@ -214,10 +249,11 @@ class Model(nn.Module):
     def sample_functions(self, x: Inputs, n: int, *, seed: int | None = None) -> Tensor:
         """`n` joint draws of the mean or of the class probabilities, `[n, N, ...]`."""
         seed = torch.Generator().seed() if seed is None else seed
-        output = self._checked(self.opinions(n, seed), x)
+        output = self._at_once(self.opinions(n, seed), x)
         with private_randomness(seed, self.anchor().device), torch.no_grad():
             if isinstance(output, Latent) and output.sample_joint is not None:
-                output = output.sample_joint(n)
+                grid, output = output.grid, output.sample_joint(n)
+                output = output if grid is None else grid.arranged(output, 1)
             if isinstance(output, Latent):
                 raise ValueError("joint draws need a network with no random layer before its GP")
             if len(output) != n:
@@ -229,51 +265,39 @@ class Model(nn.Module):
     ) -> Self:
         """Score rows that training never saw, for `predict_interval` and `predict_set`.
 
-        With `temperature`, a random half of the rows first rescales a classifier's logits.
+        With `temperature`, a classifier's logits are rescaled too. That takes a random half of
+        plain rows. Maps and several labels use every row for both, and are read as a stream.
         """
-        if y is not None:
-            output, y = self.outputs(x), as_tensor(y)
-        elif isinstance(x, Iterable):
-            opinions = self.opinions()
-            pairs = [(self._checked(opinions, part), targets) for part, targets in batches.pairs(x)]
-            output = gather([outputs for outputs, _ in pairs])
-            y = torch.cat([targets for _, targets in pairs])
-        else:
-            raise TypeError("pass both x and y, or a DataLoader of (x, y) batches")
-        predictive = self.predictive(output)
-        if temperature:
-            if not isinstance(predictive, ClassPredictive):
-                raise ValueError("temperature scaling is for classes")
-            with private_randomness(0):
-                first, rest = torch.randperm(len(y)).tensor_split(2)
-            self._fit_temperature(output, predictive, first, y)
-            predictive, y = self.predictive(output)[rest], y[rest]
-        self.conformal = Conformal.fit(predictive, y)
+        self.conformal = calibrating.calibration(self, x, y, temperature)
         return self
 
-    def _fit_temperature(
-        self, output: Output, predictive: ClassPredictive, rows: Tensor, y: Tensor
-    ) -> None:
-        positions = predictive.positions(y)[rows]
-        predictive = predictive[rows]
-        likelihood = self.likelihood
-        if isinstance(likelihood, Categorical) and likelihood.absorbed_variance is not None:
-            assert isinstance(output, Latent)
-            predictive = likelihood.moderate(output[rows], positions)
-            self.temperature = 1.0
-        self.temperature *= rescaling.fit_temperature(predictive, positions, torch.ones(len(rows)))
-
     def predict_interval(self, x: Inputs, level: float = 0.9, *, side: Side = "both") -> Tensor:
-        """`[N, 2]` or `[N, D, 2]`. Covers a new row's outcome with probability `level` or more."""
-        conformal = self._calibrated()
-        predictive = self.predict(x)
-        return conformal.interval(predictive, level, side).to(predictive.dtype)
+        """`[N, ..., 2]`. Covers a new row's outcome with probability `level` or more.
+
+        For maps, `level` is the share of a new row's positions that it is expected to cover.
+        """
+        calibration = self._calibrated()
+        intervals = (
+            calibration.interval(predictive, level, side).to(predictive.dtype)
+            for predictive in self._for_calibration(x)
+        )
+        return padded_together(list(intervals))
 
     def predict_set(self, x: Inputs, level: float = 0.9) -> Tensor:
-        """`[N, K]` booleans. Holds a new row's class with probability `level` or more."""
-        return self._calibrated().label_set(self.predict(x), level)
+        """Booleans, shaped as `probs`. Holds a new row's class with probability `level` or more.
 
-    def _calibrated(self) -> Conformal:
+        For maps, `level` is the share of each class's positions in a new row that it is expected
+        to hold. For several labels, it is the expected share of a row's true labels.
+        """
+        calibration = self._calibrated()
+        return padded_together([calibration.label_set(p, level) for p in self._for_calibration(x)])
+
+    def _for_calibration(self, x: Inputs) -> Iterable[Predictive]:
+        if not isinstance(self.conformal, RiskControl):
+            return [self.predict(x)]
+        return (calibrating.for_risk_control(self, output) for output in self._stream_of(x))
+
+    def _calibrated(self) -> Conformal | RiskControl:
         if self.conformal is None:
             raise RuntimeError(
                 "the model is not calibrated since it was last trained: "
@@ -284,14 +308,17 @@ class Model(nn.Module):
 
     def check_targets(self, x: Inputs, y: Tensor) -> None:
         """Refuse outcomes that the likelihood cannot give. One row of `x` is enough."""
-        check_finite("y", y)
         if any(map(nn.parameter.is_lazy, self.parameters())):
             # A lazy layer that is built among many draws at once never gets its first weights.
             with torch.no_grad(), in_mode(self, training=False):
                 self(batches.moved(batches.take(x, slice(2)), self.anchor()))
-        raw = mean_of(self._checked(self.opinions(2), batches.take(x, slice(2))))
+        raw = mean_of(self._at_once(self.opinions(2), batches.take(x, slice(2))))
+        grid = self.likelihood.grid(raw)
+        if grid.is_map:
+            y = y[~self.likelihood.is_ignored(y, grid)]
+        check_finite("y", y)
         self.likelihood.check_support(raw, y)
-        self.likelihood.check_targets(y, raw.shape[output_axis(raw)])
+        self.likelihood.check_targets(y, grid.outputs_last(raw).shape[-1])
 
     def anchor(self) -> Tensor:
         """A tensor with the device and dtype that inputs need."""

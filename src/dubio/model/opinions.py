@@ -1,6 +1,6 @@
 """Running a model for prediction: in evaluation mode, once for each draw of its random layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,9 +16,12 @@ from dubio.predictive.latent import Latent
 
 Output = Tensor | Latent
 
+BATCH_ROWS = 1024
 # Values times draws in one pass. Past this, the draws' activations fall out of cache.
 _VALUES_PER_PASS = 1 << 20
 _GPU_FACTOR = 16  # A GPU needs more work in each pass to stay busy.
+# For maps, in one piece of a batch. A first piece of images is smaller, since its size is unknown.
+_OUTPUTS_PER_PIECE, _FIRST_PIECE_SHARE = 1 << 22, 0.25
 _MIN_ROWS, _MIN_ROW_COST = 4, 32  # Under these, a pass's overhead outweighs the cache.
 
 
@@ -31,6 +34,7 @@ class Opinions:
     def __init__(
         self, model: nn.Module, layers: Sequence[RandomLayer], draws: Draws, anchor: Tensor
     ) -> None:
+        self._outputs_per_position: float | None = None
         with torch.no_grad():
             self.model, *twins = replica(nn.ModuleList([model, *layers]))
         layers = [twin for twin in twins if isinstance(twin, RandomLayer)]
@@ -54,6 +58,32 @@ class Opinions:
             parts.append(self.in_one_pass(batches.take(x, slice(done, done + size))))
             done += size
         return _checked(gather(parts), x)
+
+    def in_pieces(self, x: batches.Inputs) -> Iterator[tuple[batches.Inputs, Output]]:
+        """Consecutive rows and their outputs. Maps come a few at a time, which bounds memory."""
+        n_rows = batches.count(x)
+        done = 0
+        while done < max(n_rows, 1):
+            size = self._rows_per_piece(batches.first(x))
+            piece = x if size >= n_rows and not done else batches.take(x, slice(done, done + size))
+            output = self(piece)
+            mean = mean_of(output)
+            n_positions = max(batches.count(piece) * batches.positions_in(batches.first(x)), 1)
+            self._outputs_per_position = mean.numel() / n_positions if mean.ndim > 3 else 0.0
+            yield piece, output
+            done += size
+
+    def _rows_per_piece(self, x: Tensor) -> int:
+        if self._outputs_per_position:
+            budget = min(
+                batches.POSITIONS_PER_PIECE, _OUTPUTS_PER_PIECE / self._outputs_per_position
+            )
+        elif self._outputs_per_position is None and x.ndim >= 4:
+            budget = _FIRST_PIECE_SHARE * batches.POSITIONS_PER_PIECE
+        else:
+            return max(len(x), 1)
+        budget *= _GPU_FACTOR if self.anchor.is_cuda else 1
+        return max(int(budget / batches.positions_in(x)), 1)
 
     def _rows_per_pass(self, draws: Draws, x: Tensor) -> int:
         """Until a pass shows where the draws begin, they are taken to begin at the input."""
@@ -82,7 +112,14 @@ class Opinions:
 
 
 def mean_of(output: Output) -> Tensor:
-    return output.mean if isinstance(output, Latent) else output
+    """In the shape that the network gave it, after the opinions' axis."""
+    if not isinstance(output, Latent):
+        return output
+    return output.mean if output.grid is None else output.grid.arranged(output.mean, 1)
+
+
+def rows_of(output: Output, rows: Tensor) -> Output:
+    return output[rows] if isinstance(output, Latent) else output[:, rows]
 
 
 def _checked(output: Output, x: batches.Inputs) -> Output:

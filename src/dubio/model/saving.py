@@ -10,6 +10,7 @@ from torch import nn
 from dubio._base.randomness import private_randomness
 from dubio.calibration.conformal import Conformal
 from dubio.calibration.noise_repair import NoiseRepair
+from dubio.calibration.risk_control import RiskControl
 from dubio.likelihoods import Likelihood
 from dubio.likelihoods.foreign import FromLayer
 from dubio.model.point_prior import PriorStd
@@ -38,7 +39,7 @@ class SavedModel:
     prior_std: PriorStd
     temperature: float
     noise_repair: NoiseRepair | None
-    conformal: Conformal | None
+    conformal: Conformal | RiskControl | None
 
     def build_likelihood(self, given: Likelihood | None) -> Likelihood | None:
         if given is not None:

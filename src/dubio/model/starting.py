@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from dubio._base import batches
+from dubio._base.grid import Grid
 from dubio.likelihoods import Categorical, Likelihood
-from dubio.likelihoods.base import output_axis
 from dubio.model.layers import separate_networks
 from dubio.nn import roles
 from dubio.nn.modes import hooked
@@ -85,7 +85,7 @@ def _show_outputs(
     with torch.enable_grad():
         with hooked(layers, record):
             final = batches.call(network, x)
-        places, n_outputs = _places_in(final, made)
+        places, n_outputs = _places_in(final, made, likelihood.axis)
     for layer in made:
         layer.take_place(layer in places, isinstance(likelihood, Categorical))
     takers = {layer: place for layer, place in places.items() if layer.needs_units}
@@ -102,7 +102,7 @@ def _show_outputs(
 
 
 def _places_in(
-    final: object, made: dict[roles.AdaptsToPlace, Tensor]
+    final: object, made: dict[roles.AdaptsToPlace, Tensor], axis: int | None
 ) -> tuple[dict[roles.AdaptsToPlace, Tensor], int]:
     """For each layer that gives outputs, which ones; and how many outputs there are.
 
@@ -112,7 +112,7 @@ def _places_in(
     if not (isinstance(final, Tensor) and final.requires_grad and made):
         return {}, 0
     final = final[:, None] if final.ndim == 1 else final
-    final = final[None].movedim(output_axis(final[None]), -1)
+    final = Grid.of(final.shape, axis).outputs_last(final)
     codes = torch.arange(1, final.shape[-1] + 1).to(final).expand_as(final)
     gradients = torch.autograd.grad(final, list(made.values()), codes, materialize_grads=True)
     places = {}

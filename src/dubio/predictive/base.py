@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 
 from dubio._base.arrays import Booleans, Floats, Labels, Positions, TensorLike
 from dubio._base.checks import as_tensor
+from dubio._base.grid import Grid
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,22 +30,57 @@ class Predictive(ABC, Generic[Values]):
 
     Sums run in float64. Results come back as tensors of `dtype`, or as arrays if it is None.
     `is_forecast` marks the rows of a dated table that are later than its training rows.
+    `is_merged` says that one opinion stands for many, and keeps only how far they disagreed.
     """
 
     dtype: torch.dtype | None = torch.float64
     is_forecast: Tensor | None = None
+    is_merged: bool = False
+
+    @property
+    def members(self) -> Values:
+        """Each opinion's mean or class probabilities, `[S, N, ...]`."""
+        if self.is_merged:
+            raise ValueError(
+                "this prediction keeps only how far its opinions disagreed, to spare memory; "
+                "for opinions about a few maps, use model.sample_functions(x, n)"
+            )
+        return self._export(self._members)
 
     @property
     @abstractmethod
-    def members(self) -> Values:
-        """Each opinion's mean or class probabilities, `[S, N, ...]`."""
+    def _members(self) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def n_opinions(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def is_map(self) -> bool:
+        """Whether a row has an outcome at each of many positions, such as pixels or tokens."""
+
+    @abstractmethod
+    def observed(self, y: TensorLike) -> "tuple[Predictive[Values], TensorLike]":
+        """A plain row for each position or label that has an outcome, and those outcomes."""
+
+    @abstractmethod
+    def merged(self) -> Self:
+        """As one opinion, with the same mean or probabilities and the same two uncertainties."""
+
+    @abstractmethod
+    def arranged(self, grid: Grid) -> Self:
+        """As maps, from a prediction that has a row for each of the grid's positions."""
 
     @property
     def weights(self) -> Values:
         """Each opinion's weight, `[S]`. They sum to one, and differ only in a pool of members."""
-        n_opinions = len(self[:0].members)
-        equal = torch.full([n_opinions], 1 / n_opinions, dtype=torch.float64)
-        return self._export(equal if self._weights is None else self._weights)
+        return self._export(self.exact_weights())
+
+    def exact_weights(self) -> Tensor:
+        """`weights`, in float64."""
+        equal = torch.full([self.n_opinions], 1 / self.n_opinions, dtype=torch.float64)
+        return equal if self._weights is None else self._weights
 
     @property
     def _weights(self) -> Tensor | None:
@@ -66,7 +102,10 @@ class Predictive(ABC, Generic[Values]):
 
     @abstractmethod
     def log_prob(self, y: TensorLike) -> Values:
-        """The log density or log probability of each row's outcome, `[N]`."""
+        """The log density or log probability of each row's outcome, `[N]`.
+
+        For a map, or for several labels, it is the sum of each position's or label's own.
+        """
 
     @abstractmethod
     def sample(self, n: int, *, seed: int | None = None) -> Values | Labels:
@@ -126,8 +165,10 @@ class Predictive(ABC, Generic[Values]):
 
     def _typical(self, *names: str) -> str:
         """For `repr`: the mean of each of these over the first rows."""
-        some = self[:1000].as_tensors()
-        return "".join(f", {name}~{getattr(some, name).mean():.3g}" for name in names if len(some))
+        some = self[: 1 if self.is_map else 1000].as_tensors()
+        return "".join(
+            f", {name}~{getattr(some, name).nanmean():.3g}" for name in names if len(some)
+        )
 
     def _export(self, values: Tensor) -> Any:
         # Always a copy: a caller who edits the result must not edit a cached one.

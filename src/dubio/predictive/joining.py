@@ -1,6 +1,6 @@
 """Several predictions as one: of successive rows, or of the same rows by several members."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import TypeVar
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from dubio._base.chunks import needed_for_any, rows_where
+from dubio._base.grid import padded_together
 from dubio.predictive.base import Predictive
 from dubio.predictive.classification import ClassPredictive
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.regression import RegressionPredictive
 
 _Same = TypeVar("_Same")
+_MAX_KEPT_BYTES = 1 << 27
 
 
 def joined(parts: Sequence[Predictive]) -> Predictive:
@@ -34,6 +36,41 @@ def joined(parts: Sequence[Predictive]) -> Predictive:
     epistemic = torch.cat([_or_zeros(part.epistemic_share, part) for part in own])
     guessed = torch.cat([_or_zeros(part.guessed_share, part) for part in own])
     return replace(first, mixture=mixture, epistemic_share=epistemic, guessed_share=guessed)
+
+
+def joined_maps(parts: Iterable[Predictive]) -> Predictive:
+    """Maps of successive rows, whose opinions are merged once they would take too much memory."""
+    kept: list[Predictive] = []
+    n_bytes = 0
+    for part in parts:
+        kept.append(part)
+        n_bytes += _size_of(part)
+        if n_bytes > _MAX_KEPT_BYTES:
+            kept = [own.merged() for own in kept]
+    first = kept[0]
+    if isinstance(first, ClassPredictive):
+        classes = _like(first, kept)
+        unexplained = [own.unexplained for own in classes if own.unexplained is not None]
+        return replace(
+            first,
+            logits=padded_together([own.logits for own in classes], 1),
+            unexplained=padded_together(unexplained) if unexplained else None,
+        )
+    assert isinstance(first, RegressionPredictive)
+    numbers = _like(first, kept)
+    shares = [own.epistemic_share for own in numbers if own.epistemic_share is not None]
+    return replace(
+        first,
+        mixture=_concatenated([own.mixture for own in numbers], 2, padded_together),
+        epistemic_share=padded_together(shares) if shares else None,
+    )
+
+
+def _size_of(part: Predictive) -> int:
+    if isinstance(part, ClassPredictive):
+        return part.logits.nbytes
+    assert isinstance(part, RegressionPredictive)
+    return 3 * part.mixture.log_weights.nbytes  # Each component has a mean and a scale too.
 
 
 def pooled(parts: Sequence[Predictive], weights: Sequence[float]) -> Predictive:
@@ -63,7 +100,7 @@ def pooled(parts: Sequence[Predictive], weights: Sequence[float]) -> Predictive:
 
 def _with_same_opinions(parts: Sequence[Predictive]) -> Sequence[Predictive]:
     """The same distributions. Opinions are split until every part's have the same weights."""
-    weights = [_weights_of(part) for part in parts]
+    weights = [part.exact_weights() for part in parts]
     first = weights[0]
     if not any(len(own) != len(first) or needed_for_any(own != first) for own in weights[1:]):
         return parts
@@ -84,19 +121,10 @@ def _with_same_opinions(parts: Sequence[Predictive]) -> Sequence[Predictive]:
     return split
 
 
-def _weights_of(part: Predictive) -> Tensor:
-    if isinstance(part, ClassPredictive):
-        count, weights = len(part.logits), part.opinion_weights
-    else:
-        assert isinstance(part, RegressionPredictive)
-        count, weights = len(part.mixture.log_weights), part.mixture.opinion_weights
-    return torch.full([count], 1 / count, dtype=torch.float64) if weights is None else weights
-
-
 def _joined_classes(parts: Sequence[ClassPredictive]) -> ClassPredictive:
     def or_zeros(values: Tensor | None, part: ClassPredictive) -> Tensor:
         return (
-            torch.zeros_like(part.logits[0, :, 0], dtype=torch.float64)
+            torch.zeros_like(part.logits[0, ..., 0], dtype=torch.float64)
             if values is None
             else values
         )
@@ -131,9 +159,11 @@ def _with_components(mixture: Mixture, count: int) -> Mixture:
     return replace(repeated, log_weights=repeated.log_weights.log_softmax(1))
 
 
-def _concatenated(mixtures: Sequence[Mixture], axis: int) -> Mixture:
+def _concatenated(
+    mixtures: Sequence[Mixture], axis: int, join: Callable[[list[Tensor], int], Tensor] = torch.cat
+) -> Mixture:
     first = mixtures[0]
     names = [name for name, value in vars(first.components).items() if isinstance(value, Tensor)]
-    tensors = {n: torch.cat([getattr(m.components, n) for m in mixtures], axis) for n in names}
-    log_weights = torch.cat([mixture.log_weights for mixture in mixtures], axis)
+    tensors = {n: join([getattr(m.components, n) for m in mixtures], axis) for n in names}
+    log_weights = join([mixture.log_weights for mixture in mixtures], axis)
     return replace(first, components=replace(first.components, **tensors), log_weights=log_weights)

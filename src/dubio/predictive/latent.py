@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from dubio._base.grid import Grid
 from dubio.predictive.base import widened
 
 
@@ -17,22 +18,18 @@ class Latent:
 
     `mean` and `std` are `[N, P]`, or `[S, N, P]` for several beliefs. `mixing` is None, `[P, P]`,
     or has the shape of `mean` and one more P. `sample_joint(n)` draws `[n, N, P]` whole functions.
+    With a `grid`, each of these rows is one position of a map.
     """
 
     mean: Tensor
     std: Tensor
     mixing: Tensor | None = None
     sample_joint: Callable[[int], Tensor] | None = None
+    grid: Grid | None = None
 
     @property
     def variance(self) -> Tensor:
         return self._mixed(self.std.square(), 2)
-
-    def variance_of(self, weights: Tensor) -> Tensor:
-        """The variance of each row's outputs summed with these weights, `[..., N]`."""
-        if self.mixing is not None:
-            weights = torch.einsum("...i,...ij->...j", weights, self.mixing.to(weights))
-        return (weights * self.std).square().sum(-1)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         per_row = self.mixing is not None and self.mixing.ndim > 2 and self.mixing.shape[-3] > 1
@@ -40,6 +37,12 @@ class Latent:
             self.mixing[..., rows, :, :] if self.mixing is not None and per_row else self.mixing
         )
         return type(self)(self.mean[..., rows, :], self.std[..., rows, :], mixing)
+
+    def each_output(self) -> Self:
+        """With a row for each output of each row, `[S, N * P, 1]`."""
+        return type(self)(
+            self.mean.flatten(1)[..., None], self.variance.sqrt().flatten(1)[..., None]
+        )
 
     def double(self) -> Self:
         mixing = None if self.mixing is None else widened(self.mixing)
@@ -58,7 +61,10 @@ class Latent:
         if mixing is not None and mixing.ndim > 2 and mixing.shape[-3] == parts[0].mean.shape[-2]:
             mixing = torch.cat([part.mixing for part in parts if part.mixing is not None], -3)
         mean = torch.cat([part.mean for part in parts], -2)
-        return cls(mean, torch.cat([part.std for part in parts], -2), mixing)
+        grid = parts[0].grid
+        if grid is not None:
+            grid = replace(grid, shape=(mean.shape[-2] // grid.n_positions, *grid.shape[1:]))
+        return cls(mean, torch.cat([part.std for part in parts], -2), mixing, grid=grid)
 
     def at(self, noise: Tensor) -> Tensor:
         """`[draws, S, N, P]`, from noise that broadcasts to that shape."""

@@ -12,9 +12,10 @@ from torch import Tensor
 from dubio._base.arrays import Floats, TensorLike
 from dubio._base.checks import as_tensor, check_level, match_targets
 from dubio._base.chunks import chunk_slices
+from dubio._base.grid import Grid
 from dubio._base.randomness import new_generator
-from dubio.predictive.base import CHUNK, Predictive, Values
-from dubio.predictive.families import Symmetric
+from dubio.predictive.base import CHUNK, Predictive, Values, without_lone_axis
+from dubio.predictive.families import Normal, Symmetric
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.target_map import TargetMap
 
@@ -25,13 +26,23 @@ class RegressionPredictive(Predictive[Values]):
 
     `epistemic_share` (`[N, ...]`) is the part of each opinion's own variance that is epistemic.
     `guessed_share` is the part of the whole variance that no calibration applies to.
-    Results have shape `[N]` for one target and `[N, D]` for several.
+    Results have shape `[N]` for one target and `[N, D]` for several. Maps also have positions,
+    on their `map_axes`, and there an outcome of NaN does not count.
     """
 
     mixture: Mixture
     target_map: TargetMap = field(default_factory=TargetMap.build)
     epistemic_share: Tensor | None = None
     guessed_share: Tensor | None = None
+    map_axes: tuple[int, ...] = ()
+
+    @property
+    def n_opinions(self) -> int:
+        return len(self.mixture.log_weights)
+
+    @property
+    def is_map(self) -> bool:
+        return bool(self.map_axes)
 
     @property
     def shape(self) -> torch.Size:
@@ -64,8 +75,8 @@ class RegressionPredictive(Predictive[Values]):
         return within * (0 if self.epistemic_share is None else self.epistemic_share)
 
     @property
-    def members(self) -> Values:
-        return self._export(self._moments[0])
+    def _members(self) -> Tensor:
+        return self._moments[0]
 
     @property
     def mean(self) -> Values:
@@ -96,7 +107,7 @@ class RegressionPredictive(Predictive[Values]):
 
     def log_prob(self, y: TensorLike) -> Values:
         """Log density; log probability at a whole number or a bound. Joint over a row's targets."""
-        y = self.outcomes(y)
+        y, counted = self.filled(y)
         low, high = self._map.preimage(y)
         possible = self._map.can_give(y) | y.isnan()
         stretch = self._map.invert(y)[1].where(low == high, 0).where(possible, -math.inf)
@@ -104,6 +115,8 @@ class RegressionPredictive(Predictive[Values]):
 
         def of_rows(mixture: Mixture, rows: slice) -> Tensor:
             parts = mixture.log_prob(low[rows], high[rows]) + stretch[rows]
+            if self.is_map:
+                return mixture.log_average(parts).where(counted[rows], 0).flatten(1).sum(1)
             return mixture.log_average(parts[..., None].flatten(2).sum(-1))
 
         return self._export(self._by_rows(of_rows))
@@ -144,6 +157,48 @@ class RegressionPredictive(Predictive[Values]):
         """`y` as a tensor with one value for each row and target."""
         values = as_tensor(y, like=self.mixture.log_weights)
         return values.expand(self.shape) if values.ndim == 0 else match_targets(values, self.shape)
+
+    def filled(self, y: TensorLike) -> tuple[Tensor, Tensor]:
+        """The outcomes, with a value that can occur in each gap of a map, and which ones count."""
+        outcomes = self.outcomes(y)
+        counted = ~(outcomes.isnan() & self.is_map)
+        return outcomes.where(counted, 1), counted
+
+    def observed(self, y: TensorLike) -> "tuple[RegressionPredictive[Values], TensorLike]":
+        if not self.is_map:
+            return self, y
+        outcomes, counted = self.filled(y)
+        mixture = self.mixture.apply(lambda values: values[:, :, counted])
+        share = None if self.epistemic_share is None else self.epistemic_share[counted]
+        return replace(self, mixture=mixture, epistemic_share=share, map_axes=()), outcomes[counted]
+
+    def merged(self) -> Self:
+        """The result is a Normal, whatever the opinions were."""
+        if self.n_opinions == 1:
+            return self
+        means, aleatoric, epistemic = self._moments
+        total = aleatoric + epistemic
+        mixture = Mixture.of(Normal(self.mixture.average(means)[None], total.sqrt()[None]))
+        return replace(
+            self,
+            mixture=mixture,
+            target_map=TargetMap.build(),
+            epistemic_share=epistemic / total,
+            is_merged=True,
+        )
+
+    def arranged(self, grid: Grid) -> Self:
+        """Images keep the axis of their one target, as the network's outputs have it."""
+
+        def placed(values: Tensor, n_leading: int = 2) -> Tensor:
+            own = grid.arranged(values, n_leading)
+            return without_lone_axis(own) if grid.axis == -1 else own
+
+        share = None if self.epistemic_share is None else placed(self.epistemic_share, 0)
+        n_axes = len(grid.shape) + 1
+        axes = tuple(axis for axis in range(1, n_axes) if axis != grid.axis % n_axes)
+        mixture = self.mixture.apply(placed)
+        return replace(self, mixture=mixture, epistemic_share=share, map_axes=axes)
 
     def latent_cdf(self, z: Tensor) -> Tensor:
         return self._by_rows(lambda mixture, rows: mixture.cdf(z[rows]))
@@ -196,6 +251,6 @@ class RegressionPredictive(Predictive[Values]):
         return replace(self, mixture=self._mixture_at(rows), **marks)
 
     def __repr__(self) -> str:
-        opinions = len(self.mixture.log_weights)
+        opinions = self.n_opinions
         typical = self._typical("mean", "aleatoric_std", "epistemic_std")
         return f"RegressionPredictive(shape={list(self.shape)}, opinions={opinions}{typical})"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 import torch
 from torch import Tensor
 
+from dubio._base.grid import Grid
 from dubio.likelihoods import Categorical, Likelihood, RegressionLikelihood
 from dubio.predictive import Predictive
 from dubio.predictive.mixture import Mixture
@@ -61,7 +62,7 @@ class IntervalCensored(RegressionLikelihood):
     def mixture(self, output: Tensor) -> Mixture:
         return self.inner.mixture(output)
 
-    def _log_prob(self, mixture: Mixture, y: Tensor) -> Tensor:
+    def _log_prob(self, mixture: Mixture, y: Tensor, grid: Grid) -> Tensor:
         return mixture.log_prob(*y.to(mixture.log_weights.dtype).unbind(-1))
 
 

@@ -2,8 +2,8 @@
 
 import warnings
 
+import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from dubio._base import batches
 from dubio._base.linalg import in_float64
@@ -15,15 +15,19 @@ from dubio.training.data import Batch
 _WORSE_BY, _STANDARD_ERRORS = 0.1, 2
 _TIED_WITHIN = 0.01  # A tie is reported only when the units explain it.
 _MAX_ROWS, _DRAWS = 512, 16  # More would detect smaller failures, at the cost of predicting them.
+_MAX_POSITIONS = 1 << 16
 _USUAL_SIZES = (0.02, 30)  # Values outside these are far from what layers are initialised for.
 
 
 def warn_if_worse_than_constant(model: Model, sample: Batch) -> None:
     x, y, weight = sample.take(slice(_MAX_ROWS)) if len(sample.y) > _MAX_ROWS else sample
+    n_rows = max(_MAX_POSITIONS // y[0].numel(), 2)
+    if len(y) > n_rows:
+        x, y, weight = sample.take(slice(n_rows))
     losses = _losses(model.predictive(model.opinions(_DRAWS)(x)), y)
     if losses is None:
         return
-    own, constant = (in_float64(part).reshape(len(y), -1).mean(1) for part in losses)
+    own, constant = (in_float64(part).reshape(len(y), -1).nan_to_num().mean(1) for part in losses)
     if weight is not None:
         weight = in_float64(weight).reshape(len(y), -1).mean(1)
         own, constant = own * weight, constant * weight
@@ -43,18 +47,24 @@ def warn_if_worse_than_constant(model: Model, sample: Batch) -> None:
 
 
 def _losses(predictive: Predictive, y: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Each row's error under the model, and under the best constant."""
+    """Each row's error under the model, and under the best constant. It is NaN if ignored."""
     if isinstance(predictive, ClassPredictive):
         probs = predictive.logits.softmax(-1).mean(0)
-        observed = (
-            y if y.shape == probs.shape else one_hot(predictive.positions(y), probs.shape[-1])
-        )
-        observed = observed.to(probs)
-        return (probs - observed).square(), (observed.mean(0) - observed).square()
+        if y.shape == probs.shape:
+            observed = y.to(probs)
+        else:
+            positions = predictive.positions(y).to(probs.device)[..., None]
+            observed = (positions == torch.arange(probs.shape[-1]).to(positions)).to(probs)
+            observed = observed.where(positions >= 0, torch.nan)
+        axes = [0, *range(1, probs.ndim - 1)] if type(predictive) is ClassPredictive else [0]
+        return (probs - observed).square(), (observed.nanmean(axes, True) - observed).square()
     if isinstance(predictive, RegressionPredictive):
         y = predictive.outcomes(y)
-        squared = (predictive.mean - y).square(), (y.mean(0) - y).square()
-        if _ratio(squared) < 1 - _TIED_WITHIN:
+        squared = (
+            (predictive.mean - y).square(),
+            (y.nanmean([0, *predictive.map_axes], True) - y).square(),
+        )
+        if _ratio(squared) < 1 - _TIED_WITHIN or predictive.is_map:
             return squared
         # A likelihood with heavy tails aims at the median, so the kinder measure counts.
         absolute = (predictive.quantile(0.5) - y).abs(), (y.median(0).values - y).abs()
@@ -64,7 +74,7 @@ def _losses(predictive: Predictive, y: Tensor) -> tuple[Tensor, Tensor] | None:
 
 def _ratio(losses: tuple[Tensor, Tensor]) -> float:
     own, constant = losses
-    return float(own.mean() / constant.mean())
+    return float(own.nanmean() / constant.nanmean())
 
 
 def _unusual_units(x: batches.Inputs, targets: Tensor | None) -> str | None:
@@ -73,7 +83,7 @@ def _unusual_units(x: batches.Inputs, targets: Tensor | None) -> str | None:
     for name, values in (("x", batches.first(x)), ("y", targets)):
         if values is None or not (values.is_floating_point() or name == "y"):
             continue
-        size = float(in_float64(values).square().mean(0).max().sqrt())
+        size = float(in_float64(values).square().nan_to_num().mean(0).max().sqrt())
         if not low <= size <= high:
             found.append(f"{name} (of size {size:.3g})")
     advice = "subtract each column's mean, and divide by its standard deviation"

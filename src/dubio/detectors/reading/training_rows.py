@@ -15,11 +15,13 @@ from dubio._base.checks import as_tensor
 from dubio._base.linalg import in_float64
 from dubio._base.randomness import new_generator
 from dubio.detectors.base import BATCH_ROWS, Data
-from dubio.detectors.reading.features import Reader
+from dubio.detectors.logits import for_each_class
+from dubio.detectors.reading.features import Reader, Reading, attended
 
 # Batches' features are joined up to this many rows. More hide the cost of each small operation,
 # and take more memory.
 _JOINED_ROWS = 2048
+_POSITIONS_PER_MAP = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +61,12 @@ def read_batches(
     y: TensorLike | None,
     *,
     early: bool,
+    positions: "Reservoir",
 ) -> Iterator[Batch]:
-    """At least one batch, in float64, and none that is empty. See `Reader.of` for `early`."""
+    """At least one batch, in float64, and none that is empty. See `Reader.of` for `early`.
+
+    If the network gives maps, `positions` gets some of their features and predicted classes.
+    """
     reader = None
     waiting: list[Batch] = []
     n_waiting = 0
@@ -71,7 +77,12 @@ def read_batches(
         if reader is None:
             reader = Reader.of(network, layers, x, early=early)
             read = reader.attach(network, x)
-        batch = Batch(reader, *read(x), _targets(given, n_rows))
+        if reader.head is None:
+            features, logits, _ = read(x)
+            batch = Batch(reader, features, logits, _targets(given, n_rows))
+        else:  # Labels of pixels or tokens give no class to a row.
+            pieces = batches.image_pieces(x)
+            batch = _joined([_of_maps(reader, read(own), own, positions) for own in pieces])
         if waiting and (n_waiting >= _JOINED_ROWS or batch.layout() != waiting[0].layout()):
             yield _joined(waiting)
             waiting = []
@@ -81,6 +92,20 @@ def read_batches(
     if not waiting:
         raise ValueError("there are no rows to fit on")
     yield _joined(waiting)
+
+
+def _of_maps(reader: Reader, reading: Reading, x: Inputs, sample: "Reservoir") -> Batch:
+    if (positions := reading.positions) is not None:
+        shape = positions.output.shape[:-1]
+        draws = torch.rand(shape, generator=sample.generator)
+        is_kept = draws * shape[1:].numel() < _POSITIONS_PER_MAP
+        if (mask := attended(x, shape)) is not None:
+            is_kept &= mask.bool().cpu()
+        kept = is_kept.flatten().nonzero()[:, 0].to(positions.output.device)
+        features = positions.features.flatten(0, -2)[positions.nearest()[kept]]
+        classes = for_each_class(positions.output.flatten(0, -2)[kept]).argmax(1)
+        sample.add([in_float64(features), classes])
+    return Batch(reader, reading.features, None, None)
 
 
 def _joined(parts: list[Batch]) -> Batch:
@@ -138,16 +163,16 @@ class Reservoir:
 
     def __init__(self, max_rows: int) -> None:
         self.max_rows = max_rows
-        self._generator = new_generator(0)
+        self.generator = new_generator(0)
         self._first: list[list[Tensor]] = []
         self._full: list[Tensor] = []
-        self._n_seen = 0
+        self.n_seen = 0
 
     def add(self, parts: list[Tensor]) -> None:
-        room = max(self.max_rows - self._n_seen, 0)
+        room = max(self.max_rows - self.n_seen, 0)
         if room:
             self._first.append([part[:room] for part in parts])
-            self._n_seen += len(self._first[-1][0])
+            self.n_seen += len(self._first[-1][0])
         if len(parts[0]) > room:
             self._replace([part[room:] for part in parts])
 
@@ -160,9 +185,9 @@ class Reservoir:
         self._full = self.sample()
         self._first = []
         n_rows = len(parts[0])
-        draws = torch.rand(n_rows, generator=self._generator, dtype=torch.float64)
-        slots = (draws * (self._n_seen + 1 + torch.arange(n_rows))).long()
-        self._n_seen += n_rows
+        draws = torch.rand(n_rows, generator=self.generator, dtype=torch.float64)
+        slots = (draws * (self.n_seen + 1 + torch.arange(n_rows))).long()
+        self.n_seen += n_rows
         # Of the rows that drew one slot, the last keeps it.
         kept = (slots < self.max_rows).nonzero()[:, 0]
         taken, which = slots[kept].unique(return_inverse=True)

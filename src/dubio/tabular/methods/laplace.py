@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from dubio.inference.curvature import Block, LastLayerSums
-from dubio.inference.laplace import evidence_optimum, last_layer_belief
+from dubio.inference.laplace import evidence_optimum
+from dubio.inference.linearised import last_layer_belief
 from dubio.predictive import Predictive
 from dubio.predictive.latent import Latent
 from dubio.storage import storable

@@ -1,0 +1,20 @@
+"""Plots of predictions. Each draws on `ax`, or on a new figure, and returns the Axes."""
+
+from dubio.plots.checks import coverage, novelty, pit, reliability, risk_coverage, split
+from dubio.plots.curves import bands, draws, forecast, history, over_time
+from dubio.plots.images import maps
+
+__all__ = [
+    "bands",
+    "coverage",
+    "draws",
+    "forecast",
+    "history",
+    "maps",
+    "novelty",
+    "over_time",
+    "pit",
+    "reliability",
+    "risk_coverage",
+    "split",
+]
