@@ -165,6 +165,7 @@ MIXED_ESTIMATORS = {
     "counts": lambda: fit_mixed(dubio.Regressor(), lambda y: np.floor(y**3)),
     "lognormal": lambda: fit_mixed(dubio.Regressor(likelihood="lognormal"), np.exp),
     "student-t": lambda: fit_mixed(dubio.Regressor(likelihood="student_t", bounds=(0, 9))),
+    "labels": lambda: fit_mixed(dubio.Classifier("dropout"), lambda y: np.c_[y > 2, y % 1 > 0.5]),
     "two-targets": lambda: fit_mixed(dubio.Regressor(), lambda y: np.c_[y, -(y**2)], time="sold"),
     "by-group": fit_calibrated_by_group,
     "logistic-plausibility": lambda: fit_mixed(dubio.PlausibilityClassifier(), lambda y: y > 2),
@@ -187,6 +188,11 @@ ROWS = torch.tensor(4 * scattered(60, 2) - 2).float()
 IMAGES = torch.tensor(scattered(60, 1, 6, 6)).float()
 NUMBERS = ROWS[:, 0].sin() + torch.tensor(scattered(60, start=555)).float()
 CLASSES = torch.bucketize(NUMBERS, torch.tensor([0.0, 1.0]))
+MASKS, DEPTHS = (2.2 * IMAGES[:, 0]).long(), torch.cat([IMAGES, -IMAGES], 1)
+
+
+def segmenter():
+    return nn.Conv2d(1, 2, 3, padding=1)
 
 
 def perceptron(n_outputs=2):
@@ -325,6 +331,14 @@ MODELS = {
     "laplace-regression": (
         lambda: dubio.laplace(perceptron(1), Normal("learned"), [(ROWS, NUMBERS)]),
         *(lambda: perceptron(1), ROWS, NUMBERS),
+    ),
+    "laplace-maps": (
+        lambda: dubio.laplace(segmenter(), Categorical(ignore_index=2), [(IMAGES, MASKS)]),
+        *(segmenter, IMAGES, MASKS),
+    ),
+    "laplace-depths": (
+        lambda: dubio.laplace(segmenter(), Normal(0.5), [(IMAGES, DEPTHS)], structure="kron"),
+        *(segmenter, IMAGES, DEPTHS),
     ),
     "mcmc": (
         lambda: dubio.sample_posterior(

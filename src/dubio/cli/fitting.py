@@ -28,6 +28,8 @@ def print_summary(model: AnyEstimator, output: Path, warnings: list[str]) -> Non
     if isinstance(model, Regressor):
         for name, phrase in model.targets_.items():
             say(f"Task: regression of {name} ({phrase})")
+    elif len(model.target_names_) > 1:
+        say(f"Task: the labels {listed(model.target_names_)}, of which a row may have several")
     else:
         classes = model.classes_.tolist()
         say(f"Task: classification of {model.target_names_[0]} into {listed(classes)}")

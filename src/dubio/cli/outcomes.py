@@ -19,6 +19,7 @@ from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.predicting import CHUNK_ROWS
 from dubio.tabular.estimators.regressor import Regressor
+from dubio.tabular.targets.labels import as_binary
 
 
 def calibrated(model: AnyEstimator, purpose: str) -> Classifier | Regressor:
@@ -92,6 +93,8 @@ def with_outcomes(
 def _read(
     model: Classifier | Regressor, frame: pd.DataFrame, names: list[str], dialect: cells.Dialect
 ) -> Outcomes:
+    if isinstance(model, Classifier) and len(names) > 1:
+        return as_binary(frame[names].apply(dialect.blanked)).to_numpy()
     if isinstance(model, Classifier):
         return _known_labels(dialect.blanked(frame[names[0]]), model.classes_)
     y = model.fitted_.targets.read(frame[names], dialect).to_numpy()

@@ -19,6 +19,7 @@ from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
 from dubio.tabular.features.columns import Category, Date, Ignored, Number, Text
 from dubio.tabular.fitting.inputs import Inputs
+from dubio.tabular.fitting.labels import FittedLabels
 from dubio.tabular.networks.network import FrozenNetwork
 from dubio.tabular.processes import GaussianProcesses
 
@@ -41,6 +42,8 @@ def export_onnx(model: AnyEstimator, path: PathLike, *, level: float = 0.9) -> N
         raise ValueError(f"method={model.method!r} cannot be exported; only method='ensemble' can")
     if model.fitted_.given is not None:
         raise ValueError("a model fitted with estimator= cannot be exported")
+    if isinstance(model.fitted_, FittedLabels):
+        raise ValueError("a model of several labels cannot be exported; fit one for each label")
     if model.fitted_.sparse_columns is not None:
         raise ValueError("a model fitted on a wide sparse matrix cannot be exported")
     if any(isinstance(part, GaussianProcesses) for part in _parts(model.fitted_)):

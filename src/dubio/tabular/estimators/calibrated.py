@@ -13,7 +13,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils import Tags, check_random_state
 from torch import Tensor
 
-from dubio._base.arrays import Booleans, TensorLike
+from dubio._base.arrays import Booleans, Labels, TensorLike
 from dubio._base.checks import as_tensor, check_choice, check_device
 from dubio._base.distributed import single_process
 from dubio._base.randomness import private_randomness
@@ -21,13 +21,13 @@ from dubio.calibration.conformal import Conformal
 from dubio.calibration.overlap import labelled_hashes
 from dubio.evaluation.scores import Outcomes
 from dubio.files.table import Table, TableLike
-from dubio.predictive import RegressionPredictive
+from dubio.predictive import Predictive, RegressionPredictive
 from dubio.predictive.joining import joined
 from dubio.tabular.estimators.predicting import PredictingEstimator
 from dubio.tabular.fitting import updating
 from dubio.tabular.fitting.fitted import Fitted, Targets
 from dubio.tabular.fitting.inputs import Inputs
-from dubio.tabular.fitting.learning import Learner
+from dubio.tabular.fitting.learning import Learned, Learner
 from dubio.tabular.fitting.training_set import TrainingSet, table_of
 from dubio.tabular.fitting.whole import Guide, fit_whole
 from dubio.tabular.folds import MIN_ROWS
@@ -57,7 +57,6 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         """With a gap for each code that stands for one, and a note about it."""
         return outcomes, []
 
-    @single_process()
     def fit(
         self,
         X: TableLike,
@@ -77,8 +76,24 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
             time: A number or date for each row, or a column's name. A column of dates or years is
                 found without it. Rows later than training are then predicted as forecasts.
         """
+        learned = self._learn(X, y, sample_weight, groups, time, self._deadline())
+        self.fitted_ = learned.fitted
+        if self.estimator is not None:
+            self.estimator_ = learned.learner.final
+        return self
+
+    @single_process()
+    def _learn(
+        self,
+        X: TableLike,
+        y: TableLike,
+        sample_weight: TensorLike | None,
+        groups: TensorLike | None,
+        time: TensorLike | None,
+        deadline: float,
+    ) -> Learned[Targets]:
         self._check_options()
-        device, deadline = check_device(self.device), self._deadline()
+        device = check_device(self.device)
         whole, wide, words = table_of(X)
         unused = {groups: "the group"} if isinstance(groups, str) else {}
         guides = Guide.of(groups, "groups", whole), Guide.of(time, "time", whole)
@@ -92,13 +107,11 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
                 learner = Learner(self.method, self.estimator, asking)
                 inputs = given.take(asking.inputs(X, whole), np.flatnonzero(data.kept))
                 data = replace(data, inputs=inputs)
-            fitted, learner = fit_whole(
+            learned = fit_whole(
                 learner, data, *guides, device=device, deadline=deadline, keep_rows=self.keep_rows
             )
-        self.fitted_ = replace(fitted, notes=found + fitted.notes, sparse_columns=wide)
-        if self.estimator is not None:
-            self.estimator_ = learner.final
-        return self
+        fitted = replace(learned.fitted, notes=found + learned.fitted.notes, sparse_columns=wide)
+        return replace(learned, fitted=fitted)
 
     def _training_set(
         self,
@@ -150,10 +163,20 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
         fitted = self._allowing(fitted, outcomes)
         if isinstance(predictive, RegressionPredictive):
             predictive = replace(predictive, target_map=fitted.targets.target_map)
-        conformal = Conformal.fit(predictive[kept], observed, weight, groups).unlinked()
-        fitted = fitted.in_both_models(lambda own: replace(own, conformal=conformal))
+        fitted = self._with_calibration(fitted, predictive[kept], observed, weight, groups)
         self.fitted_ = replace(fitted, calibrated_by=by if isinstance(by, str) else None)
         return self
+
+    def _with_calibration(
+        self,
+        fitted: Fitted[Targets],
+        predictive: Predictive,
+        y: Outcomes,
+        weight: Tensor,
+        groups: Labels | None,
+    ) -> Fitted[Targets]:
+        conformal = Conformal.fit(predictive, y, weight, groups).unlinked()
+        return fitted.in_both_models(lambda own: replace(own, conformal=conformal))
 
     def update(self, X: TableLike, y: TableLike) -> Self:
         """Learn from outcomes that have arrived, without training again.
@@ -177,9 +200,13 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
             return
         if not is_new.all():
             inputs, outcomes = inputs[is_new], outcomes[is_new.numpy()]
+        self.fitted_ = replace(self._updated(fitted, inputs, outcomes), seen=seen)
+
+    def _updated(
+        self, fitted: Fitted[Targets], inputs: Inputs, outcomes: pd.DataFrame
+    ) -> Fitted[Targets]:
         fitted = self._allowing(fitted, outcomes)
-        fitted = updating.updated(fitted, inputs, fitted.targets.observed(outcomes))
-        self.fitted_ = replace(fitted, seen=seen)
+        return updating.updated(fitted, inputs, fitted.targets.observed(outcomes))
 
     def count_learned(self, X: TableLike, y: Outcomes) -> int:
         """How many of these rows `update` has been given."""

@@ -1,7 +1,10 @@
 """Classes from a table, with sets."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
+from time import monotonic
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,14 +14,22 @@ from sklearn.exceptions import DataConversionWarning
 from torch import Tensor
 
 from dubio._base.arrays import Booleans, Floats, Labels, TensorLike
+from dubio.calibration.risk_control import RiskControl
+from dubio.evaluation.scores import Outcomes
 from dubio.files.cells import Dialect, na_label
 from dubio.files.table import TableLike, as_targets
-from dubio.predictive import ClassPredictive
+from dubio.predictive import ClassPredictive, Predictive
 from dubio.storage import storable
 from dubio.tabular.estimators.base import ColumnChoice
 from dubio.tabular.estimators.calibrated import CalibratedEstimator, Seed
+from dubio.tabular.fitting import updating
+from dubio.tabular.fitting.fitted import Fitted
+from dubio.tabular.fitting.inputs import Inputs
+from dubio.tabular.fitting.labels import FittedLabels
+from dubio.tabular.folds import MIN_ROWS
 from dubio.tabular.members.own.given import Estimator
 from dubio.tabular.targets.classes import ClassTarget
+from dubio.tabular.targets.labels import LabelTargets, as_binary
 
 
 class Labelled(ClassifierMixin):  # type: ignore[misc]
@@ -36,17 +47,23 @@ class Labelled(ClassifierMixin):  # type: ignore[misc]
     def _read_outcomes(self, y: TableLike) -> pd.DataFrame:
         outcomes = as_targets(y)
         if outcomes.shape[1] != 1:
-            raise ValueError(f"a Classifier takes one column of labels; y has {outcomes.shape[1]}")
+            return self._read_several(outcomes)
         if isinstance(y, np.ndarray) and y.ndim == 2:
             message = "A column-vector y was passed when a 1d array was expected; it is flattened"
             warnings.warn(message, DataConversionWarning, stacklevel=4)
-        labels = outcomes.iloc[:, 0]
+        return self._with_gaps(outcomes.iloc[:, 0]).to_frame()
+
+    def _read_several(self, outcomes: pd.DataFrame) -> pd.DataFrame:
+        name = type(self).__name__
+        raise ValueError(f"this {name} takes one column of labels; y has {outcomes.shape[1]}")
+
+    def _with_gaps(self, labels: pd.Series) -> pd.Series:
         if isinstance(getattr(labels.dtype, "categories", None), pd.IntervalIndex):
             labels = labels.astype(str).where(labels.notna())
         if labels.dtype.kind != "O":
-            return outcomes
+            return labels
         na_is_gap = labels.isin(["NA"]).any() and self._is_na_a_gap(labels)
-        return labels.mask(labels.isin(["", "NA"] if na_is_gap else [""])).to_frame()
+        return labels.mask(labels.isin(["", "NA"] if na_is_gap else [""]))
 
     def _is_na_a_gap(self, labels: pd.Series) -> bool:
         """As in a file, unless the user says so. A fitted class of that name stays a class."""
@@ -57,7 +74,11 @@ class Labelled(ClassifierMixin):  # type: ignore[misc]
 
 @storable("estimator.classifier")
 class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
-    """Predicts a class from a NumPy, pandas or polars table. Its options are `Regressor`'s."""
+    """Predicts a class from a NumPy, pandas or polars table. Its options are `Regressor`'s.
+
+    Several yes/no columns in `y` are labels, any number of which a row may have. `classes_` then
+    holds their names, and each prediction has a column for each.
+    """
 
     def __init__(
         self,
@@ -80,8 +101,37 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         self.time_limit = time_limit
         self.random_state = random_state
 
+    def fit(
+        self,
+        X: TableLike,
+        y: TableLike,
+        sample_weight: TensorLike | None = None,
+        *,
+        groups: TensorLike | None = None,
+        time: TensorLike | None = None,
+    ) -> Self:
+        if y is None or as_targets(y).shape[1] == 1:
+            return super().fit(X, y, sample_weight, groups=groups, time=time)
+        if self.estimator is not None:
+            raise ValueError("estimator= takes one column of labels; fit one model for each")
+        outcomes = as_targets(y).apply(self._with_gaps)
+        kept, usable, _ = self._usable_rows(len(outcomes), outcomes, sample_weight, MIN_ROWS)
+        targets = LabelTargets.infer(usable)
+        binary = as_binary(outcomes).where(pd.Series(kept, outcomes.index), axis=0)
+        deadline = self._deadline()
+        learned = []
+        for place, name in enumerate(targets.names):
+            own_deadline = monotonic() + (deadline - monotonic()) / (len(targets.names) - place)
+            learned.append(self._learn(X, binary[name], sample_weight, groups, time, own_deadline))
+        self.fitted_ = FittedLabels.of(learned, targets, targets.as_numbers(usable))
+        return self
+
+    fit.__doc__ = CalibratedEstimator.fit.__doc__
+
     def predict(self, X: TableLike) -> Labels:
         """The likeliest label, `[N]`. With `estimator=`, that model's own answer."""
+        if isinstance(fitted := self._fitted(), FittedLabels):
+            return fitted.targets.likeliest(self.predict_proba(X)).to_numpy()
         own = self._own_answers(X)
         return super().predict(X) if own is None else own
 
@@ -105,9 +155,39 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
 
         With `per_class`, coverage holds for each true class. With `by`, as given to `calibrate`, it
         holds within each group.
+
+        For several labels, a set is expected to hold the share `level` of a row's true labels.
         """
         find = partial(self._fitted().calibration.label_set, level=level, per_class=per_class)
         return self._regions(X, by, find).numpy()
+
+    def _read_several(self, outcomes: pd.DataFrame) -> pd.DataFrame:
+        if not isinstance(vars(self).get("fitted_"), FittedLabels):
+            return super()._read_several(outcomes)
+        return outcomes.apply(self._with_gaps)
+
+    def _with_calibration(
+        self,
+        fitted: Fitted[ClassTarget],
+        predictive: Predictive,
+        y: Outcomes,
+        weight: Tensor,
+        groups: Labels | None,
+    ) -> Fitted[ClassTarget]:
+        if not isinstance(fitted, FittedLabels):
+            return super()._with_calibration(fitted, predictive, y, weight, groups)
+        if groups is not None or (weight != weight[0]).any():
+            raise ValueError("calibrating several labels takes no by= or sample_weight")
+        return replace(fitted, control=RiskControl.empty().with_rows(predictive, y))
+
+    def _updated(
+        self, fitted: Fitted[ClassTarget], inputs: Inputs, outcomes: pd.DataFrame
+    ) -> Fitted[ClassTarget]:
+        if not isinstance(fitted, FittedLabels):
+            return super()._updated(fitted, inputs, outcomes)
+        pairs = zip(fitted.labels, fitted.targets.observed(outcomes).T, strict=True)
+        labels = [updating.updated(own, inputs, y) for own, y in pairs]
+        return replace(fitted, labels=labels, n_updated=fitted.n_updated + len(outcomes))
 
     def _infer_targets(self, outcomes: pd.DataFrame, y: TableLike, numbers: Tensor) -> ClassTarget:
         return ClassTarget.infer(outcomes)

@@ -17,6 +17,7 @@ from dubio.files.table import Table, TableLike, as_table, spelled_as
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
 from dubio.tabular.features.columns import Ignored
+from dubio.tabular.fitting.labels import FittedLabels
 
 _SHOWN_INPUTS = 12
 _LATER_SHARE = 0.05  # With more rows than this after training, the table is one of forecasts.
@@ -41,6 +42,7 @@ def evaluate(
     if not isinstance(model, Classifier | Regressor):
         raise TypeError(f"evaluate takes a Regressor or a Classifier; got {type(model).__name__}")
     check_level(level)
+    _check_one_target(model)
     table, outcomes = as_table(X), None
     if y is not None:
         kept, outcomes = model.read_outcomes(len(table.frame), y)
@@ -83,8 +85,17 @@ def evaluate(
 
 
 def assess(model: Classifier | Regressor, table: Table, y: Outcomes, level: float) -> Assessment:
+    _check_one_target(model)
     predictive = model.predict_dist(table).as_tensors()
     return Assessment(predictive, y, model.fitted_.calibration, level, model.groups_of(table))
+
+
+def _check_one_target(model: Classifier | Regressor) -> None:
+    if isinstance(model.fitted_, FittedLabels):
+        raise ValueError(
+            "the report judges one column of classes, and this model has several labels; "
+            "score predict_dist and predict_set with dubio.metrics"
+        )
 
 
 def _scores_of_own_answers(

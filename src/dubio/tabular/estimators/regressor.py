@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dubio._base.arrays import Floats, TensorLike
 from dubio._base.checks import check_choice, listed
-from dubio.calibration.conformal import Side
+from dubio.calibration.scores import Side
 from dubio.files.cells import Dialect
 from dubio.files.numbers import NumberStyle, mixed_units, number_style
 from dubio.files.table import TableLike, as_targets

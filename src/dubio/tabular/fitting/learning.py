@@ -30,12 +30,16 @@ class Learner:
 
 @dataclass(frozen=True, eq=False)
 class Learned(Generic[Targets]):
-    """`held_out` is the calibrated prediction of the training `rows`, as if they were new."""
+    """`held_out` is the calibrated prediction of the training `rows`, as if they were new.
+
+    `cells` are those of every training row.
+    """
 
     fitted: Fitted[Targets]
     rows: Tensor
     held_out: Predictive
     learner: Learner
+    cells: Tensor
 
 
 def learn(learner: Learner, data: TrainingSet[Targets], problem: Problem) -> Learned[Targets]:
@@ -54,7 +58,9 @@ def learn(learner: Learner, data: TrainingSet[Targets], problem: Problem) -> Lea
     distances = fitted.novelty.held_out_distances
     reads_cells = learner.asking is None
     ignorance = measure(problem, data.encoder, data.cells, ask, distances, reads_cells=reads_cells)
-    return Learned(replace(fitted, ignorance=ignorance), trained.rows, held_out, learner)
+    return Learned(
+        replace(fitted, ignorance=ignorance), trained.rows, held_out, learner, data.cells
+    )
 
 
 def _fitted(

@@ -14,9 +14,9 @@ from dubio.files.dates import timestamps
 from dubio.files.table import Table, as_column
 from dubio.tabular.features.words import words_of
 from dubio.tabular.fitting import notes
-from dubio.tabular.fitting.fitted import Fitted, Targets
+from dubio.tabular.fitting.fitted import Targets
 from dubio.tabular.fitting.forecasting import fit_forecast
-from dubio.tabular.fitting.learning import Learner, learn
+from dubio.tabular.fitting.learning import Learned, Learner, learn
 from dubio.tabular.fitting.training_set import TrainingSet
 from dubio.tabular.time.finding import timeline_of
 from dubio.tabular.time.timeline import Timeline
@@ -53,8 +53,7 @@ def fit_whole(
     device: torch.device,
     deadline: float,
     keep_rows: bool,
-) -> tuple[Fitted[Targets], Learner]:
-    """Also the learner, which then holds the user's trained model."""
+) -> Learned[Targets]:
     timeline = _timeline(data, groups, time)
     is_dated = timeline is not None and bool(timeline.parts)
     times: Tensor | None = None
@@ -85,7 +84,7 @@ def fit_whole(
         vocabularies=vocabularies if fitted.reads_words else [],
         sketch=RowSketch.fit(labelled_hashes(data.cells, data.targets.as_numbers(data.outcomes))),
     )
-    return fitted, learned.learner
+    return replace(learned, fitted=fitted)
 
 
 def _is_the_index(time: Guide, table: Table) -> bool:
