@@ -26,7 +26,7 @@ from dubio._base.grid import Grid
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.base import Values
 from dubio.predictive.classification import IGNORED
-from dubio.predictive.labels import zeros_and_ones
+from dubio.predictive.labels import in_order, zeros_and_ones
 
 __all__ = [
     "auroc",
@@ -115,14 +115,14 @@ def coverage(
     if regions.dtype != torch.bool:
         outcomes, lower, upper = _against(y, regions)
         return float(((lower <= outcomes) & (outcomes <= upper)).double().mean())
+    labels = None if classes is None else np.asarray(classes)
     if np.shape(y) == regions.shape and regions.shape[1] > 1:
-        has_label = (zeros_and_ones(y).to(regions.device) == 1).flatten(1)
+        has_label = (zeros_and_ones(in_order(y, labels)).to(regions.device) == 1).flatten(1)
         return float(
             ((has_label & regions.flatten(1)).sum(1) / has_label.sum(1).double()).nanmean()
         )
     grid = Grid.of(regions.shape, axis)
     regions = grid.flattened(regions)
-    labels = None if classes is None else np.asarray(classes)
     y = grid.flattened_targets(as_tensor(y)) if grid.is_map else y
     positions = ClassPredictive(regions[None].float(), labels, ignore_index=ignore_index).positions(
         y
@@ -132,7 +132,10 @@ def coverage(
 
 
 def width(regions: TensorLike, *, axis: int | None = None) -> float:
-    """The mean length of intervals, or the mean number of classes in boolean sets."""
+    """The mean length of intervals, or the mean number of classes in boolean sets.
+
+    It sees no outcomes, so leave out padding yourself, as in `width(sets[y != -100])`.
+    """
     regions = as_tensor(regions)
     if regions.dtype == torch.bool:
         return float(regions.sum(Grid.of(regions.shape, axis).axis).double().mean())
@@ -232,7 +235,7 @@ class _Scorer:
                 "estimator, which needs no transformed target since it finds long tails itself"
             )
         rows = slice(None) if sample_weight is None else resampled(as_tensor(sample_weight))
-        outcomes = np.asarray(y)[rows]
+        outcomes = np.asarray(in_order(y, estimator.target_names_))[rows]
         if self.name not in ("coverage", "width", "interval_score"):
             predictive = estimator.predict_dist(X)[rows]
             return -float(globals()[self.name](outcomes, predictive, **self.options))

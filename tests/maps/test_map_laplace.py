@@ -72,7 +72,17 @@ def test_all_weights_of_a_lone_head_give_a_softmax_at_each_position(shape, struc
     torch.testing.assert_close(every.epistemic, last.epistemic, rtol=tolerance, atol=1e-6)
 
 
+class Denoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.noise = nn.Conv2d(2, 2, 3, padding=1)
+
+    def forward(self, x):
+        return x - 3 * self.noise(x)
+
+
 HEADS = {
+    "residual": (Denoiser, (2, 5, 5)),
     "3x3": (lambda: nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"), (2, 5, 5)),
     "strided": (lambda: nn.Conv2d(2, 1, 2, stride=2, bias=False), (2, 6, 6)),
     "transposed": (lambda: nn.ConvTranspose2d(2, 2, 2, stride=2), (2, 3, 3)),

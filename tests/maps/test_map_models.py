@@ -193,3 +193,25 @@ def test_large_images_go_through_the_network_a_few_at_a_time():
     model = dubio.laplace(network, Categorical(), [(x, x[:, 0] > 0)])
     model.calibrate(x, x[:, 0] > 0).predict(x)
     assert max(sizes) == 2
+
+
+def test_an_image_without_an_axis_of_rows_is_refused():
+    network = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Dropout(), nn.Conv2d(3, 3, 1))
+    x, y = torch.randn(9, 3, 8, 8), torch.randint(3, (9, 8, 8))
+    for answer in (
+        dubio.mc_dropout(network, Categorical()).predict,
+        dubio.laplace(network, Categorical(), [(x, y)]).predict,
+        dubio.MaxSoftmax(network).score,
+    ):
+        with pytest.raises(ValueError, match=r"pass x\[None\]"):
+            answer(x[0])
+    grey = nn.Sequential(nn.Unflatten(1, (1, 8)), nn.Conv2d(1, 3, 1))
+    assert dubio.Model(grey, Categorical()).predict(x[:1, 0]).probs.shape == (1, 3, 8, 8)
+
+
+def test_a_list_of_batches_serves_as_a_loader():
+    batches = [(torch.randn(2, 1, n, n), torch.zeros(2, n, n)) for n in (3, 4)]
+    model = dubio.Model(nn.Conv2d(1, 2, 1), Categorical())
+    likeliest = model.predict(batches).likeliest
+    assert likeliest[2:].equal(model.predict(batches[1][0]).likeliest)
+    assert (likeliest[:2, 3] == -1).all()

@@ -118,3 +118,14 @@ def test_a_detector_takes_token_labels_of_any_length_and_one_hot_labels(kind):
     x, y = torch.randn(90, 3), torch.arange(90) % 3
     one_hot, plain = (kind(network).fit(x, own) for own in (functional.one_hot(y).float(), y))
     torch.testing.assert_close(one_hot.score(x), plain.score(x))
+
+
+@pytest.mark.parametrize("padding_idx", [None, 0])
+def test_a_sentences_score_does_not_follow_its_padding(padding_idx):
+    network = nn.Sequential(nn.Embedding(20, 6, padding_idx), nn.Linear(6, 3))
+    tokens = torch.randint(1, 20, (100, 12)) * (torch.arange(12) < torch.randint(3, 13, (100, 1)))
+    labels = (tokens % 3).masked_fill(tokens == 0, -100)
+    detector = dubio.Detector(network).fit([(tokens, labels) if padding_idx is None else tokens])
+    torch.testing.assert_close(
+        detector.score(functional.pad(tokens, (0, 20))), detector.score(tokens)
+    )

@@ -60,10 +60,12 @@ def test_one_threshold_serves_every_position_and_size():
 def test_too_few_images_for_a_level_are_reported():
     logits, y = scenes(75, 12)
     model = classifier().calibrate(logits + 3 * functional.one_hot(y).movedim(-1, 1), y)
-    with pytest.warns(UserWarning, match="needs 99 calibration rows.*0.987 is guaranteed"):
+    with pytest.warns(UserWarning, match="needs 99 calibration inputs.*0.987 is guaranteed"):
         assert metrics.width(model.predict_set(logits, 0.99)) < 2.5
     model.calibrate(logits, y.clamp(max=1))
-    with pytest.warns(UserWarning, match="2 have as few as 0, so nothing can be ruled out"):
+    with pytest.warns(
+        UserWarning, match="class 2 there were as few as 0, so nothing can be ruled out"
+    ):
         assert model.predict_set(logits)[:, 2].all()
 
 

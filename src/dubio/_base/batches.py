@@ -212,12 +212,52 @@ def _n_required(network: nn.Module) -> int:
 
 def chunks(x: Inputs, size: int, network: nn.Module | None = None) -> Iterator[Inputs]:
     """Consecutive rows of `x`, or the inputs of a DataLoader's batches. See `split`."""
-    if isinstance(x, DataLoader):
-        return (split(batch, network)[0] for batch in nonempty(x))
     if isinstance(x, list) and network is not None and _n_required(network) == len(x) > 1:
-        x = tuple(x)
+        x = x if all(isinstance(own, tuple | list) for own in x) else tuple(x)
+    if isinstance(x, DataLoader) or (isinstance(x, list) and x and _is_batch(x[0])):
+        return (split(batch, network)[0] for batch in nonempty(x))
+    if isinstance(x, list) and len({getattr(row, "shape", None) for row in x}) > 1:
+        raise ValueError("the rows in x differ in shape; pass a DataLoader with batch_size=1")
     x = each(x, lambda part: part)
+    if network is not None:
+        _check_has_rows(network, x)
     return (take(x, slice(start, start + size)) for start in range(0, max(count(x), 1), size))
+
+
+def _is_batch(item: object) -> bool:
+    members = list(item.values()) if isinstance(item, Mapping) else item
+    if not isinstance(members, tuple | list):
+        return False
+    return any(isinstance(own, Mapping) or getattr(own, "ndim", 0) > 1 for own in members)
+
+
+class _Reached(Exception):
+    """Ends a pass at a layer, with the number of dimensions of its input."""
+
+
+def _check_has_rows(network: nn.Module, x: Inputs) -> None:
+    """A convolution takes a lone image too, whose channels would then be taken for rows."""
+    shape = first(x).shape
+    if len(shape) not in (3, 4):
+        return
+    kind = nn.Conv2d if len(shape) == 3 else nn.Conv3d
+    layers = (own for own in unwrapped(network).modules() if isinstance(own, kind))
+    if getattr(next(layers, None), "in_channels", None) != shape[0]:
+        return
+
+    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        raise _Reached(inputs[0].ndim)
+
+    twin = replica(network)
+    next(own for own in twin.modules() if isinstance(own, kind)).register_forward_pre_hook(stop)
+    try:
+        with torch.no_grad():
+            call(twin, moved(x, anchor_of(network)))
+    except _Reached as reached:
+        if reached.args[0] == len(shape):
+            raise ValueError(
+                f"x has shape {list(shape)}, with no axis of rows; for one image, pass x[None]"
+            ) from None
 
 
 def nonempty(loader: Iterable[object]) -> Iterator[object]:

@@ -67,7 +67,7 @@ class RiskControl:
             raise TypeError("this model predicts numbers: use predict_interval, not predict_set")
         scores, axis = _class_scores(predictive)
         n_kinds = scores.shape[-1] if predictive.is_map else 1
-        limits = self._thresholds(torch.arange(n_kinds), level, "class" * predictive.is_map)
+        limits = self._thresholds(torch.arange(n_kinds), level, are_classes=predictive.is_map)
         return (scores.float() <= limits.to(scores.device)).movedim(-1, axis)
 
     def interval(self, predictive: Predictive[Values], level: float, side: Side = "both") -> Tensor:
@@ -77,11 +77,11 @@ class RiskControl:
             raise TypeError("this model predicts classes: use predict_set, not predict_interval")
         targets = _targets_of(predictive)
         kinds = targets.flatten() * len(SIDES) + SIDES.index(side)
-        needed = self._thresholds(kinds, level, "").view(targets.shape)
+        needed = self._thresholds(kinds, level, are_classes=False).view(targets.shape)
         needed = needed.to(predictive.mixture.log_weights).expand(predictive.shape)
         return bounds_at(predictive, needed, side, self.max_probit)
 
-    def _thresholds(self, kinds: Tensor, level: float, noun: str) -> Tensor:
+    def _thresholds(self, kinds: Tensor, level: float, *, are_classes: bool) -> Tensor:
         check_level(level)
         first = torch.searchsorted(self.kinds, kinds)
         stop = torch.searchsorted(self.kinds, kinds, right=True)
@@ -92,12 +92,14 @@ class RiskControl:
         limits = torch.cat([self.scores, self.scores.new_zeros(1)])[found]
         are_few = needed > n_rows
         if are_few.any():
-            self._warn_of_few(kinds[are_few], n_rows[are_few], level, noun)
+            self._warn_of_few(
+                n_rows[are_few], level, kinds[are_few].tolist() if are_classes else []
+            )
         return limits.masked_fill(are_few & (n_rows < self.many_rows), math.inf)
 
-    def _warn_of_few(self, kinds: Tensor, n_rows: Tensor, level: float, noun: str) -> None:
+    def _warn_of_few(self, n_rows: Tensor, level: float, classes: list[int]) -> None:
         fewest = int(n_rows.min())
-        whose = f" with each {noun}, and {listed(kinds.tolist())} have" if noun else ", and had"
+        whose = f" with each class, but for class {listed(classes)}" if classes else ", but"
         effect = (
             "nothing can be ruled out there"
             if fewest < self.many_rows
@@ -105,7 +107,7 @@ class RiskControl:
         )
         warnings.warn(
             f"a level of {level} needs {math.ceil(level / (1 - level) - _ROUNDING)} calibration "
-            f"rows{whose} as few as {fewest}, so {effect}; calibrate on more rows",
+            f"inputs{whose} there were as few as {fewest}, so {effect}; calibrate on more",
             stacklevel=2,
         )
 

@@ -11,13 +11,14 @@ from dubio._base.batches import Inputs
 from dubio._base.grid import Grid
 from dubio._base.linalg import in_float64
 from dubio.detectors.base import BaseDetector, Data
-from dubio.detectors.reading.features import NO_MAP, mean_over_positions, only_tensor
+from dubio.detectors.reading.features import NO_MAP, only_tensor
+from dubio.detectors.reading.padding import mean_over_positions, padding_token
 from dubio.inference.probing import run
 from dubio.model.logits import check_axis, check_logits
 
 
 class LogitDetector(BaseDetector[None]):
-    """A map's score is the mean over its positions, without those that an attention mask hides."""
+    """A map's score is the mean over its positions, without any padding."""
 
     saved_options = ("temperature", "axis")
 
@@ -42,7 +43,9 @@ class LogitDetector(BaseDetector[None]):
 
     def _score(self, x: Inputs) -> Tensor:
         scores = self._at_each_position(x)
-        return scores if scores.ndim == 1 else mean_over_positions(scores[..., None], x)[:, 0]
+        if scores.ndim == 1:
+            return scores
+        return mean_over_positions(scores[..., None], x, padding_token(self.network, x))[:, 0]
 
     def _score_map(self, x: Inputs) -> Tensor:
         scores = self._at_each_position(x)

@@ -12,8 +12,9 @@ from dubio._base import batches
 from dubio._base.batches import Inputs
 from dubio._base.grid import Grid
 from dubio._base.linalg import for_statistics
+from dubio._base.randomness import new_generator
 from dubio._base.replicas import replica
-from dubio.inference.probing import watch
+from dubio.inference.probing import run, watch
 from dubio.storage import storable
 
 _TRANSPOSED = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
@@ -26,10 +27,14 @@ _SMOOTH = {1: ("linear",), 2: ("bilinear", "bicubic"), 3: ("trilinear",)}
 @storable("map_head")
 @dataclass(frozen=True)
 class Head:
-    """The layer's `name`, and the `axis` of the network's output on which its outputs end up."""
+    """The layer's `name`, and the `axis` of the network's output on which its outputs end up.
+
+    The output moves `gain` times as far as the layer's does.
+    """
 
     name: str
     axis: int
+    gain: float = 1.0
 
 
 def find_head(network: nn.Module, x: Inputs, *, up_to_shift: bool) -> tuple[Head | None, str]:
@@ -43,7 +48,8 @@ def find_head(network: nn.Module, x: Inputs, *, up_to_shift: bool) -> tuple[Head
     }
     is_large = batches.first(x).ndim >= 4 and batches.positions_in(batches.first(x)) > 4096
     with torch.no_grad():
-        output, calls = watch(network, names, batches.take(x, slice(2 if is_large else 8)))
+        x = batches.take(x, slice(2 if is_large else 8))
+        output, calls = watch(network, names, x)
         if not calls:
             raise ValueError(
                 "the network runs no nn.Linear or convolution, so its last layer cannot be found"
@@ -54,7 +60,29 @@ def find_head(network: nn.Module, x: Inputs, *, up_to_shift: bool) -> tuple[Head
             axis = _axis_of(for_statistics(own), for_statistics(output), up_to_shift)
             if axis is not None and getattr(layer, "groups", 1) == 1:
                 return Head(names[layer], axis), names[calls[-1][0]]
-    return None, names[calls[-1][0]]
+        layer = calls[-1][0]
+        return _affine_head(network, names[layer], x, output), names[layer]
+
+
+def _affine_head(network: nn.Module, name: str, x: Inputs, output: Tensor) -> Head | None:
+    """A network may rescale its head's output or add to it, as a residual denoiser does."""
+    nudges: list[Tensor] = []
+
+    def nudged(_: object, own: Tensor) -> Tensor:
+        nudges.append(torch.randn(own.shape, generator=new_generator(0)).to(own))
+        return own + nudges[-1]
+
+    layer, moves = network.get_submodule(name), run(network, x, {name: nudged}) - output
+    if len(nudges) > 1 or nudges[0].numel() != moves.numel() or getattr(layer, "groups", 1) > 1:
+        return None
+    nudge = for_statistics(
+        nudges[0].movedim(1, -1) if isinstance(layer, Convolution) else nudges[0]
+    )
+    size = float(moves.norm() / nudge.norm())
+    for gain in (size, -size) if size else ():
+        if (axis := _axis_of(nudge, for_statistics(moves) / gain, up_to_shift=False)) is not None:
+            return Head(name, axis, gain)
+    return None
 
 
 def _axis_of(own: Tensor, output: Tensor, up_to_shift: bool) -> int | None:
@@ -107,10 +135,11 @@ class Reading:
 class HeadReader:
     """One replica serves every batch, since making one takes time."""
 
-    def __init__(self, network: nn.Module, name: str, axis: int | None) -> None:
+    def __init__(self, network: nn.Module, name: str, axis: int | None, gain: float = 1.0) -> None:
         self.twin = replica(network)
         self.anchor = batches.anchor_of(network)
         self.axis = axis
+        self.gain = gain
         self.layer = replica(network.get_submodule(name))
         self.seen: list[tuple[Tensor, ...]] = []
         watched = self.twin.get_submodule(name)
@@ -125,7 +154,9 @@ class HeadReader:
         rows = grid.flattened(output)
         own = Grid(features.shape[:-1])
         features = functional.pad(features, (0, int(self.layer.bias is not None)), value=1)
-        features = features.flatten(0, -2)
+        features = (
+            features.flatten(0, -2) if self.gain == 1 else self.gain * features.flatten(0, -2)
+        )
         nearest = None if len(features) == len(rows) else grid.nearest_in(own).to(rows.device)
         return Reading(rows, grid, features, nearest)
 

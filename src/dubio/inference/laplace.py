@@ -18,7 +18,7 @@ from dubio._base.sampling import Sample
 from dubio.inference import curvature
 from dubio.inference.curvature import Block, LastLayerSums, Loader, Sums
 from dubio.inference.dependence import Dependence
-from dubio.inference.heads import HeadReader, find_head
+from dubio.inference.heads import Head, HeadReader, find_head
 from dubio.inference.linearised import Linearised, last_layer_belief
 from dubio.inference.noise import with_fitted_scale
 from dubio.inference.optimism import repair_optimism
@@ -193,8 +193,8 @@ class _Seen:
 def _last_layer(model: Model, loader: Loader, structure: str, seen: _Seen) -> Linearised:
     pairs = batches.pairs(loader)
     first = next(pairs)
-    name = _checked_head(model, first[0])
-    read = HeadReader(model.network, name, model.likelihood.axis)
+    head = _checked_head(model, first[0])
+    read = HeadReader(model.network, head.name, model.likelihood.axis, head.gain)
     example = read(batches.take(first[0], slice(2)))
     is_map = example.grid.is_map
     sums = LastLayerSums(structure, example.output.shape[1], example.features.shape[1], is_map)
@@ -211,7 +211,7 @@ def _last_layer(model: Model, loader: Loader, structure: str, seen: _Seen) -> Li
         for rows in chunk_slices(y, _POSITIONS_PER_PRODUCT):
             sums.add(features[rows], model.likelihood.information(output[rows]))
         seen.sample.add((features, output), y)
-    return Linearised(model.network, name, [sums.block()], model.likelihood.axis)
+    return Linearised(model.network, head.name, [sums.block()], model.likelihood.axis, head.gain)
 
 
 def _joined(parts: Iterable[tuple[Tensor, ...]]) -> Iterator[list[Tensor]]:
@@ -225,7 +225,7 @@ def _joined(parts: Iterable[tuple[Tensor, ...]]) -> Iterator[list[Tensor]]:
     yield [torch.cat(own) for own in zip(*waiting, strict=True)]
 
 
-def _checked_head(model: Model, x: batches.Inputs) -> str:
+def _checked_head(model: Model, x: batches.Inputs) -> Head:
     """The likelihood learns the head's axis, unless it has declared one."""
     likelihood = model.likelihood
     head, last = find_head(model.network, x, up_to_shift=type(likelihood) is Categorical)
@@ -238,14 +238,14 @@ def _checked_head(model: Model, x: batches.Inputs) -> str:
         raise ValueError(
             f"the network's output is not that of its last linear layer, {last!r}, with one row "
             "for each input or position; remove what follows it, such as a softmax, or pass "
-            "weights='all'"
+            "weights='all', or use mc_dropout"
         )
     if likelihood.grid(output[None]) != Grid.of(output.shape, head.axis):
         raise ValueError(
             f"{likelihood!r} declares axis={likelihood.axis}, but the outputs of {head.name!r} "
             f"lie on axis {head.axis}"
         )
-    return head.name
+    return head
 
 
 def _all_weights(model: Model, loader: Loader, structure: str, seen: _Seen) -> Linearised:

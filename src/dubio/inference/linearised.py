@@ -25,19 +25,30 @@ class Linearised(Wrapper):
     prior_precision: Tensor
 
     def __init__(
-        self, network: nn.Module, layer: str | None, blocks: list[Block], axis: int | None = None
+        self,
+        network: nn.Module,
+        layer: str | None,
+        blocks: list[Block],
+        axis: int | None = None,
+        gain: float = 1.0,
     ) -> None:
         super().__init__()
         self.network = network
         self.layer = layer
         self.axis = axis
+        self.gain = gain
         self.blocks = nn.ModuleList(blocks)
         self.curvatures = blocks  # The same blocks: a ModuleList forgets their type.
         self.register_buffer("prior_precision", torch.ones((), dtype=torch.float64))
 
     @property
     def options(self) -> Options:
-        return {"layer": self.layer, "n_blocks": len(self.blocks), "axis": self.axis}
+        return {
+            "layer": self.layer,
+            "n_blocks": len(self.blocks),
+            "axis": self.axis,
+            "gain": self.gain,
+        }
 
     @classmethod
     def around(
@@ -48,11 +59,11 @@ class Linearised(Wrapper):
         axis: int | None = None,
     ) -> Self:
         n_blocks = min(n_blocks, len(list(network.modules())))  # A file may claim any number.
-        return cls(network, layer, [Block() for _ in range(n_blocks)], axis)
+        return cls(network, layer, [Block() for _ in range(n_blocks)], axis, gain)
 
     def forward(self, x: batches.Inputs) -> Latent:
         if self.layer is not None:
-            return self._of_head(HeadReader(self.network, self.layer, self.axis)(x))
+            return self._of_head(HeadReader(self.network, self.layer, self.axis, self.gain)(x))
         joined = Latent.cat(
             [
                 replace(

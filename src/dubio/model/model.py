@@ -114,7 +114,8 @@ class Model(nn.Module):
         if not isinstance(output, Tensor):
             raise TypeError(
                 f"the network gives a {type(output).__name__}, where {self.likelihood!r} needs a "
-                "tensor. If it ends in a DistributionLambda, pass no likelihood"
+                "tensor, or a dict with it under 'logits' or 'out'. If it ends in a "
+                "DistributionLambda, pass no likelihood"
             )
         output = at_least_float32(output)
         output = output if self._stacked else output[None]

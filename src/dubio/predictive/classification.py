@@ -84,8 +84,9 @@ class ClassPredictive(Predictive[Values]):
 
     @property
     def likeliest(self) -> Values:
-        """The position of the likeliest class, `[N]`."""
-        return self._export(self._summary[0].argmax(-1))
+        """The position of the likeliest class, `[N]`. It is -1 where a map was filled out."""
+        largest, positions = self._summary[0].max(-1)
+        return self._export(positions.masked_fill(largest.isnan(), -1))
 
     @property
     def aleatoric(self) -> Values:
@@ -224,6 +225,8 @@ def check_positions(y: Tensor, n_classes: int, ignore_index: int | None = None) 
     if bad.any():
         value = y[bad][0].item()
         advice = "" if ignore_index is None else ". If it marks no outcome, pass it as ignore_index"
+        if advice and n_classes == 2:
+            advice += ". If it marks the object, pass y > 0"
         raise ValueError(
             f"y must hold class positions from 0 to {n_classes - 1}; got {value}{advice}"
         )

@@ -1,7 +1,8 @@
 """The predictive distribution of several labels, each of which a row has or lacks."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +15,13 @@ from dubio.predictive.classification import ClassPredictive
 
 _MEANINGS = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y"), 1)
 _MEANINGS |= dict.fromkeys(("0", "0.0", "false", "f", "no", "n"), 0)
+
+
+def in_order(y: Any, names: Iterable[object] | None) -> Any:
+    """A frame's columns are matched by name, if they are these."""
+    wanted = [] if names is None else list(names)
+    columns = list(getattr(y, "columns", ()))
+    return y[wanted] if len(wanted) > 1 and set(columns) == set(wanted) else y
 
 
 def zeros_and_ones(y: TensorLike) -> Tensor:
@@ -54,7 +62,7 @@ class LabelPredictive(ClassPredictive[Values]):
         return self._export(self._summary[0][..., 1])
 
     def positions(self, y: TensorLike) -> Tensor:
-        outcomes = zeros_and_ones(y)
+        outcomes = zeros_and_ones(in_order(y, self.names))
         if outcomes.shape != self._shape:
             shapes = list(outcomes.shape), list(self._shape)
             raise ValueError("y has shape {}, but the labels have {}".format(*shapes))

@@ -214,7 +214,9 @@ def _detector_1(
     """Format 1 kept all that was learned in one dict, and stored options that it never used."""
     layers = options["layers"] if needs_network else None
     names = layers or state.get("inputs_of", [])
-    reader = Record("feature_reader", {"names": names, "outputs": bool(layers), "head": None})
+    reader = Record(
+        "feature_reader", {"names": names, "outputs": bool(layers), "head": None, "padding": None}
+    )
     fitted = None
     if "gaussians" in state:
         distances = [_layer_distance_1(*layer) for layer in state["gaussians"]]

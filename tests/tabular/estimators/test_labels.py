@@ -35,6 +35,13 @@ def test_each_label_gets_its_probability_and_its_own_spelling(model):
     belief = model.predict_dist(X)
     assert belief.epistemic.shape == (3000, 3)
     assert metrics.nll(y, belief) == pytest.approx(model.held_out_["log loss"][0], 0.1)
+    backwards = y[y.columns[::-1]]
+    assert (
+        metrics.nll(backwards, belief)
+        == -metrics.scorer("nll")(model, X, backwards)
+        == metrics.nll(y, belief)
+    )
+    assert model.score(X, backwards) == (model.predict(X) == y.to_numpy()).all(1).mean()
     frame = model.predict_frame(X)
     np.testing.assert_allclose(frame.torn_prob, belief.probs[:, 2])
     assert set(frame.torn_pred) == {"Yes", "no"}

@@ -15,6 +15,7 @@ from dubio._base.checks import listed
 from dubio._base.grid import Grid
 from dubio._base.linalg import at_least_float32, in_float64
 from dubio._base.replicas import replica, unwrapped
+from dubio.detectors.reading.padding import mean_over_positions
 from dubio.inference.heads import Convolution, Head, find_head
 from dubio.inference.probing import last_linear, names_in_order, run
 from dubio.storage import storable
@@ -51,12 +52,13 @@ class Reading(NamedTuple):
 class Reader:
     """Which layers give the features: their outputs if the user named them, else their inputs.
 
-    Only a network that gives maps has a `head`.
+    Only a network that gives maps has a `head`. `padding` is the token that fills out short rows.
     """
 
     names: list[str]
     outputs: bool
     head: Head | None = None
+    padding: int | None = None
 
     @classmethod
     def of(
@@ -108,6 +110,7 @@ class _Tap:
         self.names = reader.names
         self.outputs = reader.outputs
         self.head = reader.head
+        self.padding = reader.padding
         self.layers = {name: _layer(self.twin, name) for name in reader.names}
 
     def __call__(self, x: Inputs) -> Reading:
@@ -126,7 +129,7 @@ class _Tap:
             values = batches.output_of(output) if self.outputs else inputs[0]
             if not self.outputs and self.head is not None and name == self.head.name:
                 values = at_head[-1] if at_head[-1].ndim <= 3 else at_head[-1].movedim(-1, 1)
-            seen[name] = _pooled(at_least_float32(values), x)
+            seen[name] = _pooled(at_least_float32(values), x, self.padding)
             # The last linear layer's output precedes any softmax.
             if not self.outputs and name == self.names[-1] and output.ndim == 2:
                 heads.append(output.clone())
@@ -182,7 +185,7 @@ def as_rows(values: Tensor) -> Tensor:
     return values.flatten(1) if values.ndim > 1 else values[:, None]
 
 
-def _pooled(features: Tensor, x: Inputs) -> Tensor:
+def _pooled(features: Tensor, x: Inputs, padding: int | None) -> Tensor:
     """The mean over tokens, or each channel's mean, spread and mean sign over space."""
     if features.ndim <= 2:
         return as_rows(features).clone()
@@ -195,19 +198,4 @@ def _pooled(features: Tensor, x: Inputs) -> Tensor:
         signs = features.sign().mean(space)
         variance = features.square().mean(space) - mean.square()
         return torch.cat([mean, variance.clamp(min=1e-12).sqrt(), signs], 1)
-    return mean_over_positions(features, x)
-
-
-def mean_over_positions(values: Tensor, x: Inputs) -> Tensor:
-    """From `[N, ..., width]` to `[N, width]`."""
-    mask = attended(x, values.shape[:-1])
-    if mask is None:
-        return values.flatten(1, -2).mean(1)
-    weights = mask.to(values).flatten(1)[..., None]
-    return (values.flatten(1, -2) * weights).sum(1) / weights.sum(1)
-
-
-def attended(x: Inputs, shape: torch.Size) -> Tensor | None:
-    """The inputs' attention mask, if they have one of this shape."""
-    mask = x.get("attention_mask") if isinstance(x, Mapping) else None
-    return mask if isinstance(mask, Tensor) and mask.shape == shape else None
+    return mean_over_positions(features, x, padding)

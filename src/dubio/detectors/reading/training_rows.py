@@ -1,7 +1,7 @@
 """The one pass over the training data: each batch's features and classes, and a sample of rows."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -16,7 +16,8 @@ from dubio._base.linalg import in_float64
 from dubio._base.randomness import new_generator
 from dubio.detectors.base import BATCH_ROWS, Data
 from dubio.detectors.logits import for_each_class
-from dubio.detectors.reading.features import Reader, Reading, attended
+from dubio.detectors.reading.features import Reader, Reading
+from dubio.detectors.reading.padding import attended, padding_token
 
 # Batches' features are joined up to this many rows. More hide the cost of each small operation,
 # and take more memory.
@@ -76,6 +77,8 @@ def read_batches(
             continue
         if reader is None:
             reader = Reader.of(network, layers, x, early=early)
+            labels = given if isinstance(given, Tensor) else None
+            reader = replace(reader, padding=padding_token(network, x, labels))
             read = reader.attach(network, x)
         if reader.head is None:
             features, logits, _ = read(x)
@@ -99,7 +102,7 @@ def _of_maps(reader: Reader, reading: Reading, x: Inputs, sample: "Reservoir") -
         shape = positions.output.shape[:-1]
         draws = torch.rand(shape, generator=sample.generator)
         is_kept = draws * shape[1:].numel() < _POSITIONS_PER_MAP
-        if (mask := attended(x, shape)) is not None:
+        if (mask := attended(x, shape, reader.padding)) is not None:
             is_kept &= mask.bool().cpu()
         kept = is_kept.flatten().nonzero()[:, 0].to(positions.output.device)
         features = positions.features.flatten(0, -2)[positions.nearest()[kept]]

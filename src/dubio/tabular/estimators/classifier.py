@@ -135,6 +135,14 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         own = self._own_answers(X)
         return super().predict(X) if own is None else own
 
+    def score(self, X: TableLike, y: TableLike, sample_weight: TensorLike | None = None) -> float:
+        """The accuracy. A row with several labels counts only if all of them are right."""
+        if not isinstance(fitted := self._fitted(), FittedLabels):
+            return super().score(X, y, sample_weight)
+        are_right = (self.predict_proba(X) > 0.5) == fitted.targets.observed(as_targets(y))
+        weights = None if sample_weight is None else np.asarray(sample_weight)
+        return float(np.average(are_right.all(1), weights=weights))
+
     def predict_proba(self, X: TableLike) -> Floats:
         """`[N, K]`, with columns in the order of `classes_`."""
         return torch.cat([part.probs for part in self._predictives(X)]).numpy()

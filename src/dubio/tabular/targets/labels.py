@@ -11,7 +11,7 @@ from dubio._base.arrays import Floats, Labels
 from dubio._base.checks import as_tensor
 from dubio.calibration.conformal import Conformal, Groups
 from dubio.predictive import Predictive
-from dubio.predictive.labels import LabelPredictive, zeros_and_ones
+from dubio.predictive.labels import LabelPredictive, in_order, zeros_and_ones
 from dubio.storage import storable
 from dubio.tabular.targets.classes import ClassTarget
 
@@ -33,13 +33,13 @@ class LabelTargets(ClassTarget):
             spellings.append([outcomes[name][meanings == own].tolist()[0] for own in (0, 1)])
         return cls(names, list(names), "O", spellings=spellings)
 
-    def in_order(self, outcomes: pd.DataFrame) -> pd.DataFrame:
+    def _matched(self, outcomes: pd.DataFrame) -> pd.DataFrame:
         if outcomes.shape[1] != len(self.names):
             raise ValueError(f"y has {outcomes.shape[1]} columns; the model has {len(self.names)}")
-        return outcomes[self.names] if set(outcomes.columns) == set(self.names) else outcomes
+        return in_order(outcomes, self.names)
 
     def observed(self, outcomes: pd.DataFrame) -> Labels:
-        return as_binary(self.in_order(outcomes)).to_numpy(int)
+        return as_binary(self._matched(outcomes)).to_numpy(int)
 
     def as_numbers(self, outcomes: pd.DataFrame) -> Tensor:
         return as_tensor(self.observed(outcomes))

@@ -18,6 +18,7 @@ from dubio.files.table import TableLike, as_targets
 from dubio.files.units import Unit
 from dubio.likelihoods import Normal, NormalMixture, StudentT
 from dubio.predictive import Predictive, RegressionPredictive
+from dubio.predictive.labels import in_order
 from dubio.predictive.target_map import TargetMap
 from dubio.storage import storable
 from dubio.tabular.problem import Head, Problem, Trained
@@ -56,20 +57,15 @@ class NumericTargets:
 
     def read(self, y: TableLike, dialect: Dialect) -> pd.DataFrame:
         """Later outcomes, in the units of those that it was fitted on."""
-        given = as_targets(y)
-        given = self._in_order(given)
+        given = in_order(as_targets(y), self.names)
         if given.shape[1] != len(self.names):
             raise ValueError(f"y has {given.shape[1]} columns; the model has {len(self.names)}")
         pairs = zip(given.items(), self.units, strict=True)
         return pd.DataFrame({name: read_numbers(own, dialect, unit) for (name, own), unit in pairs})
 
     def observed(self, outcomes: pd.DataFrame) -> Floats:
-        values = self._in_order(outcomes).to_numpy(dtype=float)
+        values = in_order(outcomes, self.names).to_numpy(dtype=float)
         return values[:, 0] if values.shape[1] == 1 else values
-
-    def _in_order(self, outcomes: pd.DataFrame) -> pd.DataFrame:
-        is_named = len(self.names) > 1 and set(outcomes.columns) == set(self.names)
-        return outcomes[self.names] if is_named else outcomes
 
     def as_numbers(self, outcomes: pd.DataFrame) -> Tensor:
         return as_tensor(self.observed(outcomes))
