@@ -8,10 +8,11 @@ from pretend_device import second_device
 from torch import distributions, nn
 
 import dubio
-from dubio.likelihoods import Categorical, Normal
+from dubio.likelihoods import Bernoulli, Categorical, Normal
 from dubio.nn import DenseVariational, DistributionLambda
 
 X = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
+IMAGES = torch.randn(40, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 NUMBERS, CLASSES = X.sum(1), X.argmax(1)
 
 
@@ -68,7 +69,24 @@ def classifier(device):
     return dubio.Model(perceptron(3).to(device), Categorical())
 
 
+def of_maps(likelihood, y, **options):
+    def answers(device):
+        network = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Tanh(), nn.Conv2d(4, 3, 3, padding=1))
+        model = dubio.laplace(network.to(device), likelihood, [(IMAGES, y)], **options)
+        is_class = isinstance(likelihood, Categorical)
+        model.calibrate(IMAGES, y, temperature=is_class)
+        regions = model.predict_set(IMAGES, 0.5) if is_class else model.predict_interval(IMAGES)
+        scores = dubio.Detector(network).fit(IMAGES).score_map(IMAGES)
+        parts = model.predict(IMAGES).epistemic, regions.float().mean(), scores.mean()
+        return torch.cat([part.cpu().flatten().float() for part in parts])
+
+    return answers
+
+
 USES = {
+    "maps": of_maps(Categorical(), IMAGES.argmax(1), structure="full"),
+    "maps of labels": of_maps(Bernoulli(), IMAGES > 0, structure="kron"),
+    "maps of numbers": of_maps(Normal(1.0), IMAGES),
     "learned noise": lambda d: interval(
         trained(dubio.Model(perceptron(1).to(d), Normal("learned")))
     ),

@@ -60,4 +60,4 @@ class FeatureDetector(BaseDetector[Fitted]):
             raise ValueError(NO_MAP)
         features = positions.features.flatten(0, -2).split(_POSITIONS_PER_PASS)
         scores = torch.cat([self._of_positions._score(part) for part in features])
-        return scores[positions.nearest()].view(positions.output.shape[:-1])
+        return scores[positions.nearest().to(scores.device)].view(positions.output.shape[:-1])

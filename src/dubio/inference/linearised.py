@@ -57,6 +57,7 @@ class Linearised(Wrapper):
         layer: str | None = None,
         n_blocks: int = 1,
         axis: int | None = None,
+        gain: float = 1.0,
     ) -> Self:
         n_blocks = min(n_blocks, len(list(network.modules())))  # A file may claim any number.
         return cls(network, layer, [Block() for _ in range(n_blocks)], axis, gain)

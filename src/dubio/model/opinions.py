@@ -22,6 +22,7 @@ _VALUES_PER_PASS = 1 << 20
 _GPU_FACTOR = 16  # A GPU needs more work in each pass to stay busy.
 # For maps, in one piece of a batch. A first piece of images is smaller, since its size is unknown.
 _OUTPUTS_PER_PIECE, _FIRST_PIECE_SHARE = 1 << 22, 0.25
+_HUGE_ROW = 4  # In budgets. Such a row goes alone.
 _MIN_ROWS, _MIN_ROW_COST = 4, 32  # Under these, a pass's overhead outweighs the cache.
 
 
@@ -90,7 +91,8 @@ class Opinions:
         per_row = row_cost(x, len(x))
         cost = max(draws.widest or per_row, _MIN_ROW_COST) * draws.count
         budget = _VALUES_PER_PASS * (_GPU_FACTOR if self.anchor.is_cuda else 1)
-        return max(budget // max(cost, per_row), _MIN_ROWS)
+        is_huge = cost > _HUGE_ROW * budget
+        return max(budget // max(cost, per_row), 1 if is_huge else _MIN_ROWS)
 
     def in_one_pass(self, x: batches.Inputs) -> Output:
         """In one pass. Draws vary slowest, and then members."""

@@ -18,6 +18,8 @@ from dubio._base import distributed
 from dubio._base.randomness import private_randomness
 
 _SCRAMBLE = 0x5851F42D4C957F2D  # The multiplier of Knuth's 64-bit congruential generator.
+# Of a large map's draws. More would leave the cache, though they share the layers before the first.
+_VALUES_AT_ONCE = 1 << 21
 _IMAGE_COST = 6  # Images count several times over, because the layers after them add channels.
 
 
@@ -96,9 +98,12 @@ class Draws:
             return forward()
 
         each = torch.arange(self.count, device=device), *self.shared.values()
+        at_once = None
+        if device.type == "cpu" and self.widest * self.count > 4 * _VALUES_AT_ONCE:
+            at_once = max(_VALUES_AT_ONCE // self.widest, 1)
         if self.vectorised and not self.needs_generator:
             try:  # Most passes leave torch's generator alone, and need not wait for other threads.
-                return list(torch.vmap(one, randomness="error")(*each))
+                return list(torch.vmap(one, randomness="error", chunk_size=at_once)(*each))
             except RuntimeError as error:
                 self.needs_generator = True
                 self.vectorised = "random" in str(error)
