@@ -1,7 +1,8 @@
-"""Plausibility beside an optimisation for each row, and the abstention guarantee."""
+"""Sets for rare classes, decisions by cost, the abstention guarantees, and plausibility."""
 
+import datasets
 import numpy as np
-from harness import report, run, timed
+from harness import chosen, report, run, timed
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 
@@ -70,5 +71,60 @@ def abstention(options):
     report(rows)
 
 
+def misses(options):
+    """The same sets, of which a twentieth is the class. Its error rate is (1 + d) / 2."""
+    doubt, luck, kind = np.random.default_rng(0).random((3, 1000, 2000))
+    rows = {}
+    for risk in (0.05, 0.1, 0.3):
+        found = np.array(
+            [
+                decisions.abstention_threshold(d, u < (1 + d) / 2, risk, among=k < 0.05)
+                for d, u, k in zip(doubt, luck, kind, strict=True)
+            ]
+        ).clip(0, 1)
+        missed = found / 2 + found**2 / 4
+        rows[f"risk {risk}"] = {"violated": np.mean(missed > risk), "missed": missed.mean()}
+    report(rows)
+
+
+def sets(options):
+    """`worst` is the least coverage of a class with 50 test rows, in standard errors from 0.9."""
+    rows = {}
+    for name in chosen(datasets.BUSINESS_CLASSES | datasets.CLASSIFICATION, options):
+        if name in datasets.BUSINESS_CLASSES:
+            split = datasets.business(options.data, name)
+        else:
+            split = datasets.table_splits(options.data, name)[0]
+        split = split.validation() if options.validation else split
+        model = dubio.Classifier().fit(split.X, split.y)
+        is_class = split.y_test[:, None] == model.classes_
+        counts = is_class.sum(0)
+        rows[name] = {"rarest": counts.min() / counts.mean()}
+        for kind, per_class in (("", None), ("smallest ", False)):
+            found = model.predict_set(split.X_test, per_class=per_class)
+            shares = (found & is_class).sum(0)[counts >= 50] / counts[counts >= 50]
+            errors = (shares - 0.9) / (0.09 / counts[counts >= 50]) ** 0.5
+            rows[name][f"{kind}least"] = min(shares, default=np.nan)
+            rows[name][f"{kind}worst"] = min(errors, default=np.nan)
+            rows[name][f"{kind}size"] = found.sum(1).mean()
+    report(rows)
+
+
+def costs(options):
+    """On lending_club, where a missed bad loan costs ten times a false alarm."""
+    split = datasets.business(options.data, "lending_club")
+    model, is_bad = dubio.Classifier().fit(split.X, split.y), split.y_test == "bad"
+    decided = model.decide(split.X_test, {"bad": {"good": 10}, "good": {"bad": 1}})
+    found = {"predict": model.predict(split.X_test), "decide": decided}
+    report(
+        {
+            "cost": {
+                name: np.where(is_bad, 10, 1) @ (own != split.y_test) for name, own in found.items()
+            }
+        }
+    )
+    print(dubio.evaluate(model, split.X_test, split.y_test, per_class=False))
+
+
 if __name__ == "__main__":
-    run([plausibility, abstention])
+    run([sets, costs, abstention, misses, plausibility])

@@ -219,7 +219,7 @@ def classes(options):
         for first in range(start, len(y), day):
             own = X[first : first + day]
             probs.append(model.predict_proba(own))
-            sets.append([model.predict_set(own, level) for level in LEVELS])
+            sets.append([model.predict_set(own, level, per_class=False) for level in LEVELS])
             model.update(own, y[first : first + day])
         covered = np.concatenate(sets, 1)[:, np.arange(len(y) - start), y[start:]].mean(1)
         updated = -np.log(np.concatenate(probs)[np.arange(len(y) - start), y[start:]]).mean()

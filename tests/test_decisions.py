@@ -81,3 +81,21 @@ def test_rows_to_label_are_doubtful_and_distinct(house_model):
     picks = house_model.label_next(table, 5)
     assert 6 in picks
     assert (picks < 6).sum() == 1
+
+
+def test_the_missed_share_of_one_class_is_bounded_over_many_calibration_sets():
+    doubt, luck, kind = np.random.default_rng(0).random((3, 1000, 1000))
+    found = np.array(
+        [
+            decisions.abstention_threshold(d, u < (1 + d) / 2, 0.2, among=k < 0.1)
+            for d, u, k in zip(doubt, luck, kind, strict=True)
+        ]
+    ).clip(0, 1)
+    missed = found / 2 + found**2 / 4
+    assert 0.02 < np.mean(missed > 0.2) <= 0.05
+
+
+def test_too_few_rows_of_the_class_accept_nothing():
+    doubt, wrong = np.arange(100.0), np.zeros(100)
+    assert decisions.abstention_threshold(doubt, wrong, 0.1, among=doubt < 28) == -np.inf
+    assert decisions.abstention_threshold(doubt, wrong, 0.1, among=doubt < 29) == np.inf

@@ -33,6 +33,7 @@ from .tabular.estimators.classifier import Classifier as Classifier
 from .tabular.estimators.evaluating import evaluate as evaluate
 from .tabular.estimators.plausibility import PlausibilityClassifier as PlausibilityClassifier
 from .tabular.estimators.regressor import Regressor as Regressor
+from .tabular.explaining.explanation import Explanation as Explanation
 from .training import SAM as SAM
 from .training import DivergenceError as DivergenceError
 from .training import History as History

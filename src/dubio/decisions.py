@@ -6,10 +6,10 @@ import numpy as np
 import scipy
 import torch
 
-from dubio._base.arrays import Floats, Positions, TensorLike
+from dubio._base.arrays import Booleans, Floats, Positions, TensorLike
 from dubio._base.checks import as_array, as_matrix, as_tensor, check_finite, check_level
 
-__all__ = ["abstention_threshold", "label_next", "risk_coverage"]
+__all__ = ["abstention_threshold", "decide", "label_next", "risk_coverage"]
 
 _CANDIDATES = 100  # More give a finer threshold, and more chances for a run of tests to fail.
 # Each candidate that starts a run of tests, and its share of 1 - confidence. A large share passes
@@ -28,8 +28,34 @@ def risk_coverage(doubt: TensorLike, losses: TensorLike) -> tuple[Floats, Floats
     return accepted / len(doubt), losses.cumsum()[accepted - 1] / accepted
 
 
+def decide(probs: TensorLike, costs: TensorLike, referral_cost: float | None = None) -> Positions:
+    """For probabilities `[N, K]`, the class of least expected cost, or -1 for a referral.
+
+    `costs[true][decided]` is `[K, K]`. A row is referred if that costs less than any decision.
+    """
+    probs, costs = as_array(probs), as_array(costs)
+    if probs.ndim != 2 or costs.shape != (probs.shape[1],) * 2:
+        raise ValueError(
+            "costs needs a row and a column for each class of the probabilities; got "
+            f"{list(costs.shape)} for {list(probs.shape)}"
+        )
+    check_finite("costs", as_tensor(costs))
+    check_finite("probs", as_tensor(probs))
+    expected = probs @ costs
+    if referral_cost is None:
+        return expected.argmin(1)
+    if math.isnan(referral_cost):
+        raise ValueError("referral_cost must be a number, or None; got NaN")
+    return np.where(referral_cost < expected.min(1), -1, expected.argmin(1))
+
+
 def abstention_threshold(
-    doubt: TensorLike, wrong: TensorLike, risk: float, *, confidence: float = 0.95
+    doubt: TensorLike,
+    wrong: TensorLike,
+    risk: float,
+    *,
+    confidence: float = 0.95,
+    among: TensorLike | None = None,
 ) -> float:
     """Accept a new row if its doubt is at most this, and the error rate is at most `risk`.
 
@@ -40,19 +66,45 @@ def abstention_threshold(
     Thresholds are tested in order by exact binomial tests (Angelopoulos et al. 2021). A test that
     passes hands its allowance on, and a few thresholds get a fresh share of it.
 
+    `among` marks the rows of one class, such as `y == "bad"`. The promise is then that at most
+    `risk` of that class is missed, which is to say accepted with a wrong answer.
+
     Maps `[N, ...]` give a threshold for each position's doubt, and NaN in either marks a position
     to leave out. Positions of one row that err together count as one, by an estimate from these
     rows, so the confidence is then approximate.
     """
     are_integers = not as_tensor(doubt).is_floating_point()
-    maps = as_array(doubt), as_array(wrong)
-    doubt, wrong = _by_doubt(doubt, wrong)
-    if not np.isin(wrong, (0, 1)).all():
+    doubt, wrong = as_array(doubt), as_array(wrong)
+    if not np.isin(_by_doubt(doubt, wrong)[1], (0, 1)).all():
         raise ValueError("wrong must hold True or False for each row")
     check_level(risk, "risk")
     alpha = 1 - check_level(confidence, "confidence")
+    if among is None:
+        threshold = _bounding_errors(doubt, wrong, risk, alpha)
+    else:
+        threshold = _bounding_misses(doubt, wrong, as_tensor(among).cpu().numpy(), risk, alpha)
+    if are_integers and math.isfinite(threshold):
+        return _for_integers(threshold)
+    return threshold
 
-    worth = 1 / _design_effect(*maps, risk, alpha) if maps[0].ndim > 1 else 1.0
+
+def _bounding_misses(
+    doubt: Floats, wrong: Floats, among: Booleans, risk: float, alpha: float
+) -> float:
+    """Misses only grow with the threshold, so one exact binomial bound serves for all of them."""
+    if among.dtype != bool or among.shape != doubt.shape or doubt.ndim != 1:
+        raise ValueError(f"among must hold True or False for each of {len(doubt)} plain rows")
+    n_rows = int(among.sum())
+    n_safe = int((scipy.stats.binom.cdf(np.arange(n_rows), n_rows, risk) <= alpha).sum())
+    limits = np.sort(_just_below(doubt)[among & (wrong == 1)])
+    if not n_safe:
+        return -math.inf
+    return float(limits[n_safe - 1]) if n_safe <= len(limits) else math.inf
+
+
+def _bounding_errors(doubt: Floats, wrong: Floats, risk: float, alpha: float) -> float:
+    worth = 1 / _design_effect(doubt, wrong, risk, alpha) if doubt.ndim > 1 else 1.0
+    doubt, wrong = _by_doubt(doubt, wrong)
 
     def fewest_rows(errors: int, share: float) -> float:
         """The fewest that pass a test at this share of alpha, with so many errors among them."""
@@ -75,8 +127,6 @@ def abstention_threshold(
             threshold = max(threshold, limit)
         else:
             allowance = 0.0
-    if are_integers and math.isfinite(threshold):
-        return _for_integers(float(threshold))
     return float(threshold)
 
 

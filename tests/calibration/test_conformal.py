@@ -51,3 +51,14 @@ def test_each_group_gets_the_interval_of_its_own_rows():
         alone = Conformal.fit(predictive[group::3], y[group::3])
         torch.testing.assert_close(found[group], alone.interval(predictive[:1], 0.9)[0])
     assert found[3].isinf().all()
+
+
+def test_large_classes_get_their_own_threshold_and_small_ones_share_one():
+    y = torch.tensor([0] * 500 + [1] * 40 + [2] * 12 + [3] * 9)
+    held_out = ClassPredictive(torch.randn(1, len(y), 5) + torch.tensor([4.0, 1, 0, 0, 0]))
+    conformal, scores = Conformal.fit(held_out, y), -held_out.probs.log()
+    sets, strict = (conformal.label_set(held_out, 0.9, own) for own in (None, True))
+    assert sets[:, :2].equal(strict[:, :2])
+    shared = scores[y > 1, y[y > 1]].sort().values[19]  # The rank is ceil(0.9 * 22).
+    assert sets[:, 2:].equal(scores[:, 2:] <= shared + 1e-8)
+    assert not conformal.label_set(held_out, 0.99)[:, 1:].all()

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from statistics import NormalDist
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -35,8 +35,16 @@ from dubio.storage import storable
 
 # The group of each row, for coverage within every group.
 Groups = Iterable[Hashable] | None
+
+
+class Fair(NamedTuple):
+    """A class's own threshold if it has enough rows, and otherwise one that small classes share."""
+
+    label: int
+
+
 # What a threshold is for: a side, a class, or None for every class.
-Kind = str | int | None
+Kind = str | int | Fair | None
 
 # A bound that equals a held-out outcome has to cover it, whatever the rounding.
 MARGIN = 1e-8
@@ -50,6 +58,9 @@ class Conformal:
     Scores are `[n]` for classes. For numbers they are `[n, ..., 2]`: how far down the lower bound
     must go to cover the outcome, and how far up the upper one. Once outcomes have arrived,
     `tracked` thresholds take over.
+
+    By default, a class with `min_class_rows` has a threshold of its own. Smaller classes share one
+    if together they have a third of that, and otherwise take that of all rows.
     """
 
     scores: Tensor
@@ -58,6 +69,7 @@ class Conformal:
     groups: list[Hashable] | None = None
     max_probit: float = MAX_PROBIT
     tracked: TrackedThresholds | None = None
+    min_class_rows: float = 30
 
     @classmethod
     def fit(
@@ -114,15 +126,17 @@ class Conformal:
         self,
         predictive: Predictive[Values],
         level: float,
-        per_class: bool = False,
+        per_class: bool | None = None,
         by: Groups = None,
     ) -> Tensor:
         """`[N, K]` booleans. The likeliest class is always in."""
         if not isinstance(predictive, ClassPredictive):
             raise TypeError("this model predicts numbers: use predict_interval, not predict_set")
         scores = class_scores(predictive)
-        labels = range(scores.shape[-1]) if per_class else [None]
-        limits = torch.stack([self._for_rows(predictive, by, level, label) for label in labels], -1)
+        kinds: Iterable[Kind] = [None]
+        if per_class or per_class is None:
+            kinds = (label if per_class else Fair(label) for label in range(scores.shape[-1]))
+        limits = torch.stack([self._for_rows(predictive, by, level, kind) for kind in kinds], -1)
         chosen = scores <= limits.to(scores) + MARGIN
         if predictive.is_guess is not None and needed_for_any(predictive.is_guess):
             chosen = chosen | (predictive.is_guess[:, None] & (likelier(predictive) < level))
@@ -145,15 +159,35 @@ class Conformal:
 
     def _threshold(self, level: float, kind: Kind, group: Hashable) -> Tensor:
         if (level, kind, group) not in self._thresholds:
-            if self.tracked is None:
+            if isinstance(kind, Fair):
+                found = self._fair_threshold(level, kind.label, group)
+            elif self.tracked is None:
                 found = conformal_quantile(*self._scores_of(kind, group), level)
             else:
                 found = self._tracked_threshold(self.tracked.at(level), level, kind, group)
             self._thresholds[level, kind, group] = found
         return self._thresholds[level, kind, group]
 
+    def _fair_threshold(self, level: float, label: int, group: Hashable) -> Tensor:
+        assert self.positions is not None
+        rows = slice(None) if group is None else self._rows_by_group.get(group, [])
+        positions = self.positions[rows]
+        sizes = positions.bincount(minlength=label + 1)
+        n_tracked = 0 if self.tracked is None else float(self.tracked.n_seen[label + 1])
+        is_large = sizes[label] + n_tracked >= self.min_class_rows
+        if is_large and self.tracked is not None:
+            return self._threshold(level, label, group)
+        of_all = self._threshold(level, None, group)
+        is_alike = positions == label if is_large else sizes[positions] < self.min_class_rows
+        if is_alike.all() or is_alike.sum() < self.min_class_rows / 3:
+            return of_all
+        scores = self.scores[rows][is_alike]
+        found = conformal_quantile(scores, self.weights[rows][is_alike], level)
+        # At a level beyond these rows, the class would otherwise be in every set.
+        return found if found < math.inf else scores.max().maximum(of_all)
+
     def _tracked_threshold(
-        self, every: Tensor, level: float, kind: Kind, group: Hashable
+        self, every: Tensor, level: float, kind: str | int | None, group: Hashable
     ) -> Tensor:
         """`every` has each target's sides, or all classes and then each."""
         if isinstance(kind, str):

@@ -62,6 +62,9 @@ Method = Annotated[
 ]
 Methods = Annotated[list[str] | None, Option(help="A method to try; all by default. May repeat.")]
 Noise = Annotated[str, Option(help="auto, mixture, normal, student_t, lognormal or count.")]
+Smallest = Annotated[
+    bool, Option("--no-per-class", help="Give the smallest sets, which may miss a rare class.")
+]
 Seed = Annotated[int, Option(help="The same seed gives the same model.")]
 
 
@@ -124,6 +127,22 @@ def predict(
     data: Data,
     output: OutputTable = Path("-"),
     level: Level = 0.9,
+    no_per_class: Smallest = False,
+    quantile: Annotated[
+        list[float] | None, Option(help="Add this quantile, such as 0.99. May repeat.")
+    ] = None,
+    above: Annotated[
+        list[float] | None, Option(help="Add the chance of an outcome above this. May repeat.")
+    ] = None,
+    explain: Annotated[
+        bool, Option("--explain", help="Add what each column contributes to each answer.")
+    ] = False,
+    total: Annotated[
+        bool, Option("--total", help="Write the sum of all rows, or each class's count, instead.")
+    ] = False,
+    by: Annotated[
+        list[str] | None, Option(help="Write a total for each value of this column. May repeat.")
+    ] = None,
     decimal: Decimal = None,
     sheet: Sheet = None,
     header: Header = None,
@@ -131,11 +150,17 @@ def predict(
     scheduler: Scheduler = None,
 ) -> None:
     """Add predictions and their uncertainty to each row of a table."""
-    from dubio.cli import paths, predicting
+    from dubio.cli import answers, paths, predicting
 
     paths.check_output(output, data, model)
     dialect = _dialect(decimal, sheet, header, no_header)
-    predicting.predict_file(paths.open_model(model), data, output, level, scheduler, dialect)
+    asked = answers.Asked(level, _per_class(no_per_class), quantile or [], above or [], explain)
+    if not (total or by):
+        predicting.predict_file(paths.open_model(model), data, output, asked, scheduler, dialect)
+    elif quantile or above or explain or scheduler:
+        raise ValueError("a total takes no --quantile, --above, --explain or --scheduler")
+    else:
+        predicting.total_file(paths.open_model(model), data, output, level, by or [], dialect)
 
 
 @app.command()
@@ -143,6 +168,7 @@ def evaluate(
     model: ModelFile,
     data: Data,
     level: Level = 0.9,
+    no_per_class: Smallest = False,
     json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
     report: Annotated[Path | None, Option(help="Also write a verdict as one HTML page.")] = None,
     show: Annotated[
@@ -160,8 +186,9 @@ def evaluate(
         paths.check_output(report, data, model)
     dialect = _dialect(decimal, sheet, header, no_header)
     opened = outcomes.calibrated(paths.open_model(model), "score")
-    scores, verdicts = evaluating.score_file(opened, data, level, report, dialect, show or [])
-    evaluating.print_scores(scores, verdicts, json)
+    per_class = _per_class(no_per_class)
+    found = evaluating.score_file(opened, data, level, report, dialect, show or [], per_class)
+    evaluating.print_report(found, json)
 
 
 @app.command()
@@ -240,13 +267,18 @@ def export(
     model: ModelFile,
     output: Annotated[Path, Option("--output", "-o", help="Where to write the ONNX file.")],
     level: Level = 0.9,
+    no_per_class: Smallest = False,
 ) -> None:
     """Write a model as an ONNX graph, to serve without Python."""
     from dubio.cli import paths
     from dubio.export.onnx_file import export_onnx
 
     paths.check_output(output, model)
-    export_onnx(paths.open_model(model), output, level=level)
+    export_onnx(paths.open_model(model), output, level=level, per_class=_per_class(no_per_class))
+
+
+def _per_class(smallest: bool) -> bool | None:
+    return False if smallest else None
 
 
 def _dialect(

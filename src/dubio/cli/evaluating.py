@@ -13,8 +13,8 @@ import pandas as pd
 from dubio._base.checks import check_level
 from dubio.cli.display import say, show
 from dubio.cli.outcomes import is_known, with_outcomes
+from dubio.evaluation.report import Report
 from dubio.evaluation.scores import Assessment, Outcomes, overall_scores
-from dubio.evaluation.verdicts import Verdict
 from dubio.files import cells
 from dubio.files.table import Table
 from dubio.tabular.estimators.classifier import Classifier
@@ -30,12 +30,10 @@ def score_file(
     level: float,
     report: Path | None,
     dialect: cells.Dialect,
-    also_shown: Sequence[str] = (),
-) -> tuple[dict[str, float], list[Verdict]]:
-    """Scores are sums over batches, and the report takes a sample, so memory stays level.
-
-    With no outcomes, the verdicts are all there is to show, so they come back too.
-    """
+    also_shown: Sequence[str],
+    per_class: bool | None,
+) -> Report:
+    """Scores are sums over batches, and all else takes a sample, so memory stays level."""
     check_level(level, "--level")
     if also_shown and report is None:
         raise ValueError("--show adds a column to the report, so it needs --report")
@@ -47,33 +45,37 @@ def score_file(
             unlabelled.add(table.holding(table.frame[~known]), y[~known])
             if known.any():
                 own = table.holding(table.frame[known])
-                if report is not None:
-                    labelled.add(own, y[known])
-                yield assess(model, own, y[known], level)
+                labelled.add(own, y[known])
+                yield assess(model, own, y[known], level, per_class)
 
     scores = overall_scores(assessments())
     counts = {"rows": scores.pop("rows"), "rows_without_target": unlabelled.n_rows, "level": level}
     sample = labelled if counts["rows"] else unlabelled
-    if sample.table is None:
-        return counts | scores, []
-    if sample.table.frame.empty:
+    if sample.table is None or sample.table.frame.empty:
         raise ValueError(f"{data} has no rows")
     y = sample.y if counts["rows"] else None
-    found = evaluate(model, sample.table, y, level=level, show=also_shown)
-    scores = scores if counts["rows"] else found.scores
+    found = evaluate(model, sample.table, y, level=level, show=also_shown, per_class=per_class)
+    scores = found.scores | scores if counts["rows"] else found.scores
     if report is not None:
         replace(found, scores=scores, title=data.name).save(report)
-    return counts | scores, [] if counts["rows"] else found.verdicts
+    return replace(found, scores=counts | scores)
 
 
-def print_scores(scores: dict[str, float], verdicts: list[Verdict], as_json: bool) -> None:
+def print_report(report: Report, as_json: bool) -> None:
+    """With no outcomes, the verdicts say what the scores mean, so they come with JSON too."""
     if as_json:
+        scores = report.scores | {f"baseline_{name}": own for name, own in report.baseline.items()}
         print(json.dumps({k: v if math.isfinite(v) else None for k, v in scores.items()}, indent=2))
-        for verdict in verdicts:
+        for verdict in [] if report.scores["rows"] else report.verdicts:
             print(verdict, file=sys.stderr)
         return
-    show(["score", "value"], [(name.replace("_", " "), value) for name, value in scores.items()])
-    for line in (line for verdict in verdicts for line in ["", *str(verdict).splitlines()]):
+    rows = [(name, own, "" if other is None else other) for name, own, other in report.score_rows()]
+    show(["score", "value", "baseline" if report.baseline else ""], rows)
+    if report.classes is not None:
+        classes = report.classes[["rows", "expected", "coverage", "recall", "auc"]]
+        say()
+        show(["class", *classes.columns], classes.itertuples())
+    for line in (line for own in report.verdicts for line in ["", *str(own).splitlines()]):
         say(line)
 
 

@@ -9,27 +9,40 @@ from pathlib import Path
 import pandas as pd
 
 from dubio._base.checks import check_level, listed
+from dubio.cli.answers import Asked
 from dubio.cli.cluster import scored_pieces
 from dubio.cli.watching import watched
 from dubio.files.cells import Dialect
-from dubio.files.reading import read_batches
-from dubio.files.table import Table
+from dubio.files.reading import read_batches, read_cells
+from dubio.files.table import Table, spelled_as
 from dubio.files.writing import write_batches
 from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
 
 
+def total_file(
+    model: AnyEstimator, data: Path, output: Path, level: float, by: list[str], dialect: Dialect
+) -> None:
+    if not isinstance(model, Classifier | Regressor):
+        raise ValueError("a plausibility model has no intervals, so it takes no --total")
+    check_level(level, "--level")
+    table = read_cells(data, replace(dialect, missing=model.fitted_.encoder.dialect.missing))
+    names = [spelled_as(name, table.frame.columns, str(data), table.hint) for name in by]
+    totals = model.predict_total(inputs_of(model, table, dialect.decimal), names or None, level)
+    write_batches(output, [totals.reset_index(allow_duplicates=True)])
+
+
 def predict_file(
     model: AnyEstimator,
     data: Path,
     output: Path,
-    level: float,
+    asked: Asked,
     scheduler: str | None,
     dialect: Dialect,
 ) -> None:
-    check_level(level, "--level")
-    score = partial(with_predictions, level=level, decimal=dialect.decimal)
+    asked.check(model)
+    score = partial(with_predictions, asked=asked, decimal=dialect.decimal)
     dialect = replace(dialect, missing=model.fitted_.encoder.dialect.missing)
     with closing(read_batches(data, dialect)) as batches:
         frames: Iterator[pd.DataFrame] = (score(model, batch) for batch in batches)
@@ -50,10 +63,10 @@ def _unusual_columns(
 
 
 def with_predictions(
-    model: AnyEstimator, batch: Table, level: float, decimal: str | None
+    model: AnyEstimator, batch: Table, asked: Asked, decimal: str | None
 ) -> pd.DataFrame:
     rows = batch.frame
-    added = model.predict_frame(inputs_of(model, batch, decimal), level).set_axis(rows.index)
+    added = asked.of(model, inputs_of(model, batch, decimal)).set_axis(rows.index)
     if taken := [name for name in added if name in rows]:
         raise ValueError(
             f"the table already has {listed(taken)}, which predictions would replace; "

@@ -117,12 +117,5 @@ def drawings(assessment: Assessment, times: NDArray[np.generic]) -> dict[str, Ca
 
 def _forecasts(assessment: Assessment) -> tuple[Floats, Floats]:
     """And the outcomes."""
-    predictive = assessment.predictive.as_tensors()
-    if isinstance(predictive, ClassPredictive):
-        is_last = predictive.positions(assessment.y) == predictive.probs.shape[1] - 1
-        return predictive.probs[:, -1].numpy(), is_last.double().numpy()
-    assert isinstance(predictive, RegressionPredictive)
-    means, outcomes = predictive.mean, predictive.outcomes(assessment.y)
-    return means.reshape(len(means), -1)[:, 0].numpy(), outcomes.reshape(len(means), -1)[
-        :, 0
-    ].numpy()
+    place = -1 if isinstance(assessment.predictive, ClassPredictive) else 0
+    return assessment.means[:, place].numpy(), assessment.outcomes[:, place].numpy()

@@ -4,7 +4,7 @@ import base64
 import html
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import pandas as pd
@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dubio import plots
-from dubio._base.arrays import Floats
+from dubio._base.arrays import Floats, Positions
 from dubio._base.checks import readable
 from dubio._base.output import PathLike, replacing
 from dubio.evaluation.scores import Assessment, per_row
@@ -30,6 +30,7 @@ class Report:
 
     Each of the `verdicts` has a `question`, an `answer`, `details`, and a `state` of "pass",
     "fail" or "note". `least_known` holds the rows with the most epistemic uncertainty.
+    `baseline` has the `scores` of a model that ignores the inputs, and `classes` each class's.
     """
 
     verdicts: list[Verdict]
@@ -39,6 +40,8 @@ class Report:
     targets: list[str]
     n_rows: int
     title: str = "these rows"
+    baseline: dict[str, float] = field(default_factory=dict)
+    classes: pd.DataFrame | None = None
 
     def save(self, path: PathLike) -> None:
         """Write the report as one HTML page."""
@@ -47,10 +50,15 @@ class Report:
             draft.write_text(page, "utf-8")
 
     def __repr__(self) -> str:
-        scores = [
-            f"{name.replace('_', ' ')}: {readable(value)}" for name, value in self.scores.items()
-        ]
-        return "\n".join([*map(str, self.verdicts), "", *scores])
+        tables = [pd.DataFrame(self.score_rows(), columns=["", "model", "baseline"]).set_index("")]
+        tables += [] if self.classes is None else [self.classes]
+        texts = [table.map(_shown).to_string() for table in tables]
+        return "\n\n".join(["\n".join(map(str, self.verdicts)), *texts])
+
+    def score_rows(self) -> list[tuple[str, float, float | None]]:
+        """Each score's name in words, its value, and the baseline's."""
+        pairs = self.scores.items()
+        return [(name.replace("_", " "), own, self.baseline.get(name)) for name, own in pairs]
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page's styles leave the notebook's alone."""
@@ -61,7 +69,9 @@ class Report:
         figures = {caption: _as_svg(draw) for caption, draw in self.drawings.items()}
         templates = Environment(loader=PackageLoader("dubio.evaluation", ""), autoescape=True)
         templates.filters["shown"] = _shown
-        return templates.get_template("page.html").render(vars(self), figures=figures)
+        return templates.get_template("page.html").render(
+            vars(self), figures=figures, score_rows=self.score_rows()
+        )
 
 
 def drawings_of_outcomes(assessment: Assessment) -> Drawings:
@@ -95,15 +105,18 @@ def drawings_of_inputs(predictive: Predictive, novelty: Floats) -> Drawings:
     }
 
 
-def least_known(predictive: Predictive, answers: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+def least_known_rows(predictive: Predictive) -> Positions:
+    return per_row(predictive.as_tensors().epistemic).argsort()[::-1][:_SHOWN_ROWS].copy()
+
+
+def least_known(chosen: Positions, answers: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     """`answers` are the model's for the `rows`."""
-    chosen = per_row(predictive.as_tensors().epistemic).argsort()[::-1][:_SHOWN_ROWS]
     answers = answers.loc[:, ~answers.columns.str.contains("_prob_")].set_axis(rows.index)
     return pd.concat([answers, rows], axis=1).iloc[chosen]
 
 
 def _shown(value: object) -> str:
-    return "" if value is None or value is pd.NA else readable(value)[:80]
+    return "" if pd.isna(value) is True else readable(value)[:80]
 
 
 def _as_svg(draw: Callable[..., Axes]) -> str:

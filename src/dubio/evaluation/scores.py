@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from dubio import metrics
 from dubio._base.arrays import Floats, Labels
-from dubio._base.checks import as_tensor
+from dubio._base.checks import as_matrix, as_tensor
 from dubio.calibration.conformal import Conformal
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 
@@ -32,16 +33,31 @@ class Assessment:
     conformal: Conformal
     level: float = 0.9
     groups: Labels | None = None
+    per_class: bool | None = None
 
     def regions_at(self, level: float) -> Tensor:
         """The intervals or sets."""
         if isinstance(self.predictive, ClassPredictive):
-            return self.conformal.label_set(self.predictive, level, by=self.groups)
+            return self.conformal.label_set(self.predictive, level, self.per_class, self.groups)
         return self.conformal.interval(self.predictive, level, by=self.groups)
 
     @cached_property
     def regions(self) -> Tensor:
         return self.regions_at(self.level)
+
+    @cached_property
+    def outcomes(self) -> Tensor:
+        """`[N, D]`, and one-hot for classes."""
+        if isinstance(self.predictive, ClassPredictive):
+            n_classes = self.predictive.logits.shape[-1]
+            return functional.one_hot(self.predictive.positions(self.y), n_classes).double()
+        assert isinstance(self.predictive, RegressionPredictive)
+        return as_matrix(self.predictive.outcomes(self.y))
+
+    @cached_property
+    def means(self) -> Tensor:
+        """What is expected of the `outcomes`."""
+        return moments(self.predictive.as_tensors())[0]
 
     @cached_property
     def covered(self) -> Floats:
@@ -83,6 +99,7 @@ class Assessment:
         assert isinstance(predictive, RegressionPredictive)
         return {
             "rmse": lambda: float(self.errors.square().mean().sqrt()),
+            "bias": lambda: float((self.means - self.outcomes).mean()),
             "crps": lambda: metrics.crps(y, predictive),
             "nll": lambda: metrics.nll(y, predictive),
             "coverage": lambda: float(self.covered.mean()),
@@ -146,3 +163,11 @@ def held_out_scores(
 def per_row(values: Tensor) -> Floats:
     """The mean over each row's targets."""
     return values.double().reshape(len(values), -1).mean(1).numpy()
+
+
+def moments(predictive: Predictive) -> tuple[Tensor, Tensor]:
+    """The mean and variance of each target, or of each class's count, `[N, D]`."""
+    if isinstance(predictive, ClassPredictive):
+        return predictive.probs, predictive.probs * (1 - predictive.probs)
+    assert isinstance(predictive, RegressionPredictive)
+    return as_matrix(predictive.mean), as_matrix(predictive.total)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
@@ -15,13 +16,13 @@ from dubio.evaluation.scores import Assessment
 from dubio.predictive import ClassPredictive, Predictive
 
 # How often a sound model may fail a question. Smaller means that real faults need more rows.
-_FALSE_ALARMS = 0.005
+FALSE_ALARMS = 0.005
 # No model covers every slice exactly, so a slice may fall this far short.
 _SLACK = 0.03
 MIN_ROWS = 30
 # With many rows, shifts too small to matter are beyond chance too.
 _MOVED_SHARE = 0.1
-_MAX_DETAILS = 8
+MAX_DETAILS = 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def coverage(assessment: Assessment, worth: float = 1) -> Verdict:
     question = f"Do the {noun} hold?"
     covered, level = assessment.covered, assessment.level
     found = f"They cover {covered.mean():.1%} of {len(covered):,} rows, and promise {level:.0%}"
-    if _chance_of_so_few(covered, level, len(assessment.conformal.scores), worth) < _FALSE_ALARMS:
+    if chance_of_so_few(covered, level, len(assessment.conformal.scores), worth) < FALSE_ALARMS:
         return Verdict(question, "fail", f"No. {found}. Update, recalibrate or refit the model.")
     if len(covered) < MIN_ROWS:
         return Verdict(question, "note", f"Too few rows to tell. {found}.")
@@ -63,14 +64,14 @@ def slices(assessment: Assessment, columns: list[ProfiledColumn], worth: float =
     failed = sorted(
         (covered.mean(), name, len(covered))
         for name, covered in tested
-        if _chance_of_so_few(covered, floor, n_calibration, worth) < _FALSE_ALARMS / len(tested)
+        if chance_of_so_few(covered, floor, n_calibration, worth) < FALSE_ALARMS / len(tested)
     )
     if not failed:
         answer = f"No. None of {len(tested)} slices falls short by more than chance."
         return Verdict(question, "pass", answer)
     answer = f"Yes, in {len(failed)} of {len(tested)} slices. The worst:"
     details = tuple(f"{name}: {share:.0%} of {n:,} rows covered" for share, name, n in failed)
-    return Verdict(question, "fail", answer, details[:_MAX_DETAILS])
+    return Verdict(question, "fail", answer, details[:MAX_DETAILS])
 
 
 def learned(n_learned: int, n_rows: int) -> Verdict:
@@ -100,6 +101,22 @@ def more_data(predictive: Predictive) -> Verdict:
     return Verdict("Would more data help?", "note", f"{advice}. {found}.")
 
 
+def sources(of_noise: pd.DataFrame, of_least_known: pd.DataFrame) -> Verdict:
+    """From what each column adds to the noise of some rows, and to the most epistemic ones."""
+
+    def leading(effects: pd.Series) -> str:
+        shares = (effects / effects.sum()).nlargest(3)
+        return ", ".join(f"{name} ({share:.0%})" for name, share in shares.items() if share >= 0.05)
+
+    noise, ignorance = leading(of_noise.abs().mean()), leading(of_least_known.clip(lower=0).mean())
+    found = (
+        f"The noise changes most with {noise}." if noise else "No column stands out in the noise."
+    )
+    if ignorance:
+        found += f" The rows that the model knows least about owe that to {ignorance}."
+    return Verdict("Which columns make rows uncertain?", "note", found)
+
+
 def drift(
     columns: list[ProfiledColumn], novelty: Floats, n_reference: int, *, are_forecasts: bool = False
 ) -> Verdict:
@@ -109,18 +126,15 @@ def drift(
     for column in columns:
         counts = column.counts()
         share = abs(np.diff(counts / counts.sum(1, keepdims=True), axis=0)).sum() / 2
-        if share > _MOVED_SHARE and _differ(counts, _FALSE_ALARMS / len(columns)):
+        if share > _MOVED_SHARE and _differ(counts, FALSE_ALARMS / len(columns)):
             moved.append((share, column.name))
     details = [
         f"{name}: {share:.0%} of rows would have to change to match training"
-        for share, name in sorted(moved, reverse=True)[:_MAX_DETAILS]
+        for share, name in sorted(moved, reverse=True)[:MAX_DETAILS]
     ]
     usual = (novelty <= 0.95).astype(float)
     strange = 1 - usual.mean()
-    if (
-        strange > 0.05 + _MOVED_SHARE
-        and _chance_of_so_few(usual, 0.95, n_reference) < _FALSE_ALARMS
-    ):
+    if strange > 0.05 + _MOVED_SHARE and chance_of_so_few(usual, 0.95, n_reference) < FALSE_ALARMS:
         details.append(f"{strange:.0%} of rows are among the strangest 5% by training's standard")
     elif details and are_forecasts:
         answer = "Some columns have shifted, as seasons make them, but the rows are familiar."
@@ -132,7 +146,7 @@ def drift(
     return Verdict(question, "pass", "No. Each column is spread as it was in training.")
 
 
-def _chance_of_so_few(covered: Floats, level: float, n_calibration: int, worth: float = 1) -> float:
+def chance_of_so_few(covered: Floats, level: float, n_calibration: int, worth: float = 1) -> float:
     """The true coverage itself varies with the calibration rows, as a Beta (Vovk 2012)."""
     shapes = level * (n_calibration + 1), (1 - level) * (n_calibration + 1)
     n_rows = max(round(worth * len(covered)), 1)

@@ -28,8 +28,13 @@ _NUMBER_OUTPUTS = ["mean", "aleatoric_std", "epistemic_std", "interval"]
 _CLASS_OUTPUTS = ["probs", "aleatoric", "epistemic", "set"]
 
 
-def export_onnx(model: AnyEstimator, path: PathLike, *, level: float = 0.9) -> None:
-    """Write a graph from table values to predictions, with intervals or sets at `level`."""
+def export_onnx(
+    model: AnyEstimator, path: PathLike, *, level: float = 0.9, per_class: bool | None = None
+) -> None:
+    """Write a graph from table values to predictions, with intervals or sets at `level`.
+
+    `per_class` is as in `predict_set`.
+    """
     try:
         from dubio.export.rewriting import finish
     except ImportError:
@@ -54,7 +59,7 @@ def export_onnx(model: AnyEstimator, path: PathLike, *, level: float = 0.9) -> N
     columns = model.fitted_.encoder.columns
     if texts := [column.name for column in columns if isinstance(column, Text)]:
         raise ValueError(f"free text cannot be exported; refit without {listed(texts)}")
-    proto = _traced(_Graph(model, check_level(level)), len(columns)).model_proto
+    proto = _traced(_Graph(model, check_level(level), per_class), len(columns)).model_proto
     facts = {"columns": list(model.columns_), "targets": model.target_names_, "level": level}
     if isinstance(model, Classifier):
         facts["classes"] = model.classes_.tolist()
@@ -108,9 +113,9 @@ def _traced(graph: nn.Module, n_columns: int) -> torch.onnx.ONNXProgram:
 class _Graph(nn.Module):
     """From one value for each column: a number, seconds since 1970, or a category's code."""
 
-    def __init__(self, model: Classifier | Regressor, level: float) -> None:
+    def __init__(self, model: Classifier | Regressor, level: float, per_class: bool | None) -> None:
         super().__init__()
-        self.fitted, self.level = model.fitted_, level
+        self.fitted, self.level, self.per_class = model.fitted_, level, per_class
         sources = (
             {}
             if self.fitted.timeline is None
@@ -129,7 +134,7 @@ class _Graph(nn.Module):
         with GraphForms():
             predictive = self.fitted.predict(Inputs(self._cells(table), stamps=self._stamps(table)))
             if isinstance(predictive, ClassPredictive):
-                sets = conformal.label_set(predictive, self.level)
+                sets = conformal.label_set(predictive, self.level, self.per_class)
                 return predictive.probs, predictive.aleatoric, predictive.epistemic, sets
             assert isinstance(predictive, RegressionPredictive)
             interval = conformal.interval(predictive, self.level)

@@ -284,13 +284,20 @@ class Model(nn.Module):
         )
         return padded_together(list(intervals))
 
-    def predict_set(self, x: Inputs, level: float = 0.9) -> Tensor:
+    def predict_set(
+        self, x: Inputs, level: float = 0.9, *, per_class: bool | None = None
+    ) -> Tensor:
         """Booleans, shaped as `probs`. Holds a new row's class with probability `level` or more.
+
+        By default that holds for each class with 30 calibration rows, and for smaller classes
+        together. `per_class=False` gives the smallest sets, and True insists on every class.
 
         For maps, `level` is the share of each class's positions in a new row that it is expected
         to hold. For several labels, it is the expected share of a row's true labels.
         """
         calibration = self._calibrated()
+        if isinstance(calibration, Conformal):
+            return calibration.label_set(self.predict(x), level, per_class)
         return padded_together([calibration.label_set(p, level) for p in self._for_calibration(x)])
 
     def _for_calibration(self, x: Inputs) -> Iterable[Predictive]:

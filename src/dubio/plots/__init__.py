@@ -1,6 +1,7 @@
 """Plots of predictions. Each draws on `ax`, or on a new figure, and returns the Axes."""
 
 from dubio.plots.checks import coverage, novelty, pit, reliability, risk_coverage, split
+from dubio.plots.columns import explanation
 from dubio.plots.curves import bands, draws, forecast, history, over_time
 from dubio.plots.images import maps
 
@@ -8,6 +9,7 @@ __all__ = [
     "bands",
     "coverage",
     "draws",
+    "explanation",
     "forecast",
     "history",
     "maps",

@@ -109,7 +109,11 @@ class Predictive(ABC, Generic[Values]):
 
     @abstractmethod
     def sample(self, n: int, *, seed: int | None = None) -> Values | Labels:
-        """`n` outcomes for each row, `[n, N, ...]`. Rows are drawn independently."""
+        """`n` outcomes for each row, `[n, N, ...]`. Rows are drawn independently.
+
+        So they are not for sums over rows, whose errors are partly shared. For those, use an
+        estimator's `predict_total`, or a model's `sample_functions`.
+        """
 
     def to_frame(self) -> "pd.DataFrame":
         """Each row's mean and standard deviations, or its class probabilities and uncertainties.

@@ -153,6 +153,13 @@ class RegressionPredictive(Predictive[Values]):
         share = (variance + self._epistemic_part(within)) / (within + variance)
         return replace(self, mixture=replace(self.mixture, components=wider), epistemic_share=share)
 
+    def with_noise_of(self, other: Self, rows: Tensor | slice) -> Self:
+        """The same distribution. These `rows` take the other's noise, and the rest is epistemic."""
+        within, theirs = (own.mixture.average(own.mixture.moments()[1]) for own in (self, other))
+        share = (self._epistemic_part(within) / within).clone()
+        share[rows] = (1 - (theirs - other._epistemic_part(theirs)) / within[rows]).clamp(min=0)
+        return replace(self, epistemic_share=share)
+
     def outcomes(self, y: TensorLike) -> Tensor:
         """`y` as a tensor with one value for each row and target."""
         values = as_tensor(y, like=self.mixture.log_weights)

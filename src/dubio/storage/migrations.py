@@ -93,7 +93,7 @@ _RENAMED_1 = {
 # What the code supplied: its constants, and the defaults of fields that a file could leave out.
 _IMPLIED_1: dict[str, dict[str, object]] = {
     "Category": {"unknown": "new"},
-    "Conformal": {"max_probit": 4.0, "tracked": None},
+    "Conformal": {"max_probit": 4.0, "tracked": None, "min_class_rows": float("inf")},
     "DateStyle": {"first_year": 1969},
     "Dialect": {"sheet": None, "header": "auto"},
     "Encoder": {"max_one_hot": 16},
@@ -143,7 +143,7 @@ def _from_1(record: Record) -> Record:
             score = fields["held_out"].get("CRPS") or fields["held_out"]["log loss"]
             alone = {"name": "the whole model", "weight": 1.0, "score": score[0]}
             fields |= {"ignorance": None, "sketch": None, "calibrated_by": None}
-            fields |= dict.fromkeys(("timeline", "forecast", "drift", "seen"))
+            fields |= dict.fromkeys(("timeline", "forecast", "drift", "seen", "shared", "constant"))
             fields |= {"n_updated": 0, "lead": 1.0}
             fields["members"] = [Record("member_score", alone)]
         case "Novelty":  # Each stored row becomes a cluster with no spread.

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Protocol, Self
 
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from dubio._base.grid import Grid
@@ -73,6 +74,16 @@ class Rows:
     x: Tensor
     words: Sparse | None = None
     answers: Tensor | None = None
+
+    def followed_by(self, other: Self, rows: Tensor | slice) -> Self:
+        """These rows, and then those `rows` of the other."""
+        words, answers = self.words, self.answers
+        if words is not None and other.words is not None:
+            chosen = rows if isinstance(rows, slice) else rows.numpy()
+            words = sparse.vstack([words, other.words[chosen]], "csr")
+        if answers is not None and other.answers is not None:
+            answers = torch.cat([answers, other.answers[rows]])
+        return type(self)(torch.cat([self.x, other.x[rows]]), words, answers)
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,6 +43,11 @@ class Components:
     def __len__(self) -> int:
         return len(self.memories)
 
+    @property
+    def spans(self) -> Tensor:
+        """A sum over a long time varies about as if each were drawn anew after so many steps."""
+        return (2 * self.memories * (1 + self.smooth)).minimum(self.periods / 2)
+
     def correlation(self, gaps: Tensor) -> Tensor:
         """Between values this far apart in time, `[..., components]`."""
         ages = gaps.abs()[..., None] / self.memories

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -50,6 +50,14 @@ class Belief:
         return replace(
             self, mean=self.mean - dropped, variance=self.variance + dropped.square() / 4
         )
+
+
+class Part(NamedTuple):
+    """A `variance`, `[outputs, N]`, that rows share for about `span` steps."""
+
+    variance: Tensor
+    span: float
+    by_series: bool
 
 
 @storable("drift")
@@ -102,6 +110,18 @@ class Drift:
         variance = variance + changed + (self.trend_error * trend).square()
         belief = Belief(mean, variance, trend, noise_factor.expand_as(mean), guess_factor)
         return belief.tempered(self.persistence)
+
+    def parts(self, answers: Answers) -> list[Part]:
+        """A belief's variance, by how long each part of it lasts and which rows share it."""
+        scaled = (self._weights * self.scales).sum(0)[..., None, None]
+        parts = []
+        for levels in self.levels:
+            variances = (scaled * levels.read(answers).variances).sum(0).unbind(-1)
+            spans = levels.components.spans.tolist()
+            by_series = levels.keys is not None
+            parts += [Part(*own, by_series) for own in zip(variances, spans, strict=True)]
+        rest = self.belief(answers).variance - _total(part.variance for part in parts)
+        return [*parts, Part(rest.clamp(min=0), math.inf, by_series=False)]
 
     def _guessed(self, answers: Answers) -> Tensor:
         usual = answers.guessed.minimum(self.usual_guesses[:, None])

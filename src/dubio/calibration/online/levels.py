@@ -33,6 +33,13 @@ class Reading:
     mean: Tensor
 
     @property
+    def variances(self) -> Tensor:
+        """`variance`, divided among the components on a last axis."""
+        explained = (self.explained * self.design).unflatten(-1, (-1, 2)).sum(-1)
+        unknown = (self.sizes.square() - explained).clamp(min=0)
+        return unknown * (self.variance / unknown.sum(-1).clamp(min=1e-300))[..., None]
+
+    @property
     def variance(self) -> Tensor:
         unknown = self.sizes.square().sum(-1) - (self.explained * self.design).sum(-1)
         return unknown.clamp(min=0)

@@ -13,6 +13,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import DataConversionWarning
 from torch import Tensor
 
+from dubio import decisions
 from dubio._base.arrays import Booleans, Floats, Labels, TensorLike
 from dubio.calibration.risk_control import RiskControl
 from dubio.evaluation.scores import Outcomes
@@ -29,6 +30,7 @@ from dubio.tabular.fitting.labels import FittedLabels
 from dubio.tabular.folds import MIN_ROWS
 from dubio.tabular.members.own.given import Estimator
 from dubio.tabular.targets.classes import ClassTarget
+from dubio.tabular.targets.costs import Costs, cost_matrix
 from dubio.tabular.targets.labels import LabelTargets, as_binary
 
 
@@ -156,18 +158,37 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         X: TableLike,
         level: float = 0.9,
         *,
-        per_class: bool = False,
+        per_class: bool | None = None,
         by: TensorLike | None = None,
     ) -> Booleans:
         """Conformal sets, `[N, K]` booleans in the order of `classes_`. None is empty.
 
-        With `per_class`, coverage holds for each true class. With `by`, as given to `calibrate`, it
-        holds within each group.
+        By default, each class with 30 held-out rows is covered at `level`, however rare it is, and
+        smaller classes are covered together. `per_class=False` gives the smallest sets, which cover
+        only all rows together. `per_class=True` insists on every class, so one with too few rows is
+        in every set. With `by`, as given to `calibrate`, coverage holds within each group.
 
         For several labels, a set is expected to hold the share `level` of a row's true labels.
         """
         find = partial(self._fitted().calibration.label_set, level=level, per_class=per_class)
         return self._regions(X, by, find).numpy()
+
+    def decide(self, X: TableLike, costs: Costs, referral_cost: float | None = None) -> Labels:
+        """The label with the least expected cost, `[N]`, or None where a referral costs less.
+
+        Args:
+            costs: `costs[true][decided]`, as a dict of dicts by label, in which a right decision
+                may be left out; or as a matrix in the order of `classes_`; or as a DataFrame with
+                a row for each true label.
+            referral_cost: The cost of handing a row to a person. With None, every row is decided.
+        """
+        if isinstance(self._fitted(), FittedLabels):
+            raise ValueError("decide takes one column of classes; this model has several labels")
+        matrix = cost_matrix(costs, self.classes_.tolist())
+        chosen = decisions.decide(self.predict_proba(X), matrix, referral_cost)
+        if referral_cost is None:
+            return self.classes_[chosen]
+        return np.array([*self.classes_.tolist(), None], dtype=object)[chosen]
 
     def _read_several(self, outcomes: pd.DataFrame) -> pd.DataFrame:
         if not isinstance(vars(self).get("fitted_"), FittedLabels):

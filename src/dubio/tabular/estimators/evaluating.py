@@ -3,23 +3,29 @@
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 
+from dubio._base.arrays import Positions
 from dubio._base.checks import check_level
-from dubio.evaluation import over_time, report, verdicts
+from dubio.evaluation import accuracy, classes, over_time, report, verdicts
+from dubio.evaluation.constant import Constant
 from dubio.evaluation.expectation import expected_scores
 from dubio.evaluation.profile import ProfiledColumn
 from dubio.evaluation.scores import Assessment, Outcomes, overall_scores
 from dubio.files.table import Table, TableLike, as_table, spelled_as
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
+from dubio.tabular.explaining.explanation import cost_of_a_row
 from dubio.tabular.features.columns import Ignored
 from dubio.tabular.fitting.labels import FittedLabels
 
 _SHOWN_INPUTS = 12
+_EXPLAINED_ROWS, _EXPLAINING_PREDICTIONS = 60, 8000
 _LATER_SHARE = 0.05  # With more rows than this after training, the table is one of forecasts.
 
 
@@ -30,6 +36,7 @@ def evaluate(
     *,
     level: float = 0.9,
     show: Sequence[str] = (),
+    per_class: bool | None = None,
 ) -> report.Report:
     """Say whether a model can be trusted on these rows, which it should not have trained on.
 
@@ -38,6 +45,7 @@ def evaluate(
     Args:
         level: The share of outcomes that intervals and sets should cover.
         show: Columns to add to the rows that the report shows, such as an id.
+        per_class: Which sets to judge, as in `predict_set`.
     """
     if not isinstance(model, Classifier | Regressor):
         raise TypeError(f"evaluate takes a Regressor or a Classifier; got {type(model).__name__}")
@@ -50,44 +58,111 @@ def evaluate(
     if table.frame.empty:
         raise ValueError("there are no rows to evaluate")
     predictive = model.predict_dist(table).as_tensors()
-    answers = model.predict_frame(table, level)
+    answers = model.predict_frame(table, level, per_class=per_class)
     novelty, times = answers.iloc[:, -1].to_numpy(), _times_of_forecasts(model, table)
     columns = _profiled_columns(model, table, with_time=times is None)
     n_reference = len(model.fitted_.novelty.held_out_distances)
     drift = verdicts.drift(columns, novelty, n_reference, are_forecasts=times is not None)
-    drawings = report.drawings_of_inputs(predictive, novelty)
     shown = table.frame[_shown_columns(model, table.frame.columns, show)]
     if outcomes is None:
         held_out = model.held_out_["accuracy" if isinstance(model, Classifier) else "RMSE"][0]
         scores = expected_scores(predictive, held_out, model.rows_["held out"], level)
-        found = [verdicts.expectation(scores, level), drift]
+        judged = _Judged([verdicts.expectation(scores, level)], scores)
     else:
-        assessment = assess(model, table, outcomes, level)
-        scores = overall_scores([assessment])
-        del scores["rows"]
-        scores |= _scores_of_own_answers(model, table, outcomes)
-        worth = 1.0 if times is None else over_time.independent_share(assessment, times)
-        found = [
-            verdicts.coverage(assessment, worth),
-            verdicts.slices(assessment, columns, worth),
-            drift,
-        ]
-        drawings = report.drawings_of_outcomes(assessment) | drawings
-        if times is not None:
-            found.insert(1, over_time.upkeep(assessment, _history(model, table, outcomes, times)))
-            drawings = over_time.drawings(assessment, times) | drawings
-        if n_seen := model.count_learned(table, outcomes):
-            found.insert(0, verdicts.learned(n_seen, len(outcomes)))
+        groups, calibration = model.groups_of(table), model.fitted_.calibration
+        assessment = Assessment(predictive, outcomes, calibration, level, groups, per_class)
+        judged = _judged(model, table, assessment, columns, times)
         shown = _with_outcomes(shown, model.target_names_, outcomes)
-    found.append(verdicts.more_data(predictive))
-    least_known = report.least_known(predictive, answers, shown)
-    return report.Report(found, scores, least_known, drawings, model.target_names_, len(shown))
+    least_known = report.least_known_rows(predictive)
+    return report.Report(
+        verdicts=[
+            *judged.verdicts,
+            drift,
+            verdicts.more_data(predictive),
+            *_sources(model, table, least_known),
+        ],
+        scores=judged.scores,
+        least_known=report.least_known(least_known, answers, shown),
+        drawings=judged.drawings | report.drawings_of_inputs(predictive, novelty),
+        targets=model.target_names_,
+        n_rows=len(shown),
+        baseline=judged.baseline,
+        classes=judged.classes,
+    )
 
 
-def assess(model: Classifier | Regressor, table: Table, y: Outcomes, level: float) -> Assessment:
+@dataclass(frozen=True, eq=False)
+class _Judged:
+    verdicts: list[verdicts.Verdict]
+    scores: dict[str, float]
+    drawings: report.Drawings = field(default_factory=dict)
+    baseline: dict[str, float] = field(default_factory=dict)
+    classes: pd.DataFrame | None = None
+
+
+def _judged(
+    model: Classifier | Regressor,
+    table: Table,
+    assessment: Assessment,
+    columns: list[ProfiledColumn],
+    times: NDArray[np.generic] | None,
+) -> _Judged:
+    """What the outcomes show."""
+    y, outcomes, classifies = assessment.y, assessment.outcomes, isinstance(model, Classifier)
+    # Format 1 kept nothing of training's outcomes, so these rows' own stand in.
+    constant = model.fitted_.constant or Constant.fit(
+        outcomes, torch.ones(len(y)), classifies=classifies
+    )
+    scores = overall_scores([assessment]) | _scores_of_own_answers(model, table, y)
+    del scores["rows"]
+    baseline = constant.scores(outcomes, assessment.level)
+    worth = 1.0 if times is None else over_time.independent_share(assessment, times)
+    found, drawings = (
+        [verdicts.coverage(assessment, worth)],
+        report.drawings_of_outcomes(assessment),
+    )
+    if times is not None:
+        found.append(over_time.upkeep(assessment, _history(model, table, y, times)))
+        drawings = over_time.drawings(assessment, times) | drawings
+    by_class = classes.by_class(assessment, constant) if classifies else None
+    if by_class is not None:
+        found.append(classes.coverage(assessment, by_class, worth))
+        scores["auc"], baseline["auc"] = float(by_class.auc.mean()), 0.5
+    found.append(verdicts.slices(assessment, columns, worth))
+    found.append(accuracy.skill(assessment, constant, by_class, worth))
+    found.append(accuracy.bias(assessment, model.target_names_, by_class, worth))
+    if n_seen := model.count_learned(table, y):
+        found.insert(0, verdicts.learned(n_seen, len(y)))
+    return _Judged(found, scores, drawings, baseline, by_class)
+
+
+def _sources(
+    model: Classifier | Regressor, table: Table, least_known: Positions
+) -> list[verdicts.Verdict]:
+    """A wide table's rows cost more to explain, so fewer of them are."""
+    if model.fitted_.sparse_columns is not None:
+        return []
+    n_rows = max(_EXPLAINING_PREDICTIONS // cost_of_a_row(model.fitted_), 2)
+    usual = np.random.default_rng(0).permutation(len(table.frame))[: min(n_rows, _EXPLAINED_ROWS)]
+    rows = np.concatenate([usual, least_known[:n_rows]])
+    explanation = model.explain(table.holding(table.frame.iloc[rows]))
+    return [
+        verdicts.sources(
+            explanation.aleatoric.iloc[: len(usual)], explanation.epistemic.iloc[len(usual) :]
+        )
+    ]
+
+
+def assess(
+    model: Classifier | Regressor,
+    table: Table,
+    y: Outcomes,
+    level: float,
+    per_class: bool | None = None,
+) -> Assessment:
     _check_one_target(model)
-    predictive = model.predict_dist(table).as_tensors()
-    return Assessment(predictive, y, model.fitted_.calibration, level, model.groups_of(table))
+    predictive, calibration = model.predict_dist(table).as_tensors(), model.fitted_.calibration
+    return Assessment(predictive, y, calibration, level, model.groups_of(table), per_class)
 
 
 def _check_one_target(model: Classifier | Regressor) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -13,16 +13,21 @@ from torch import Tensor
 
 from dubio import decisions
 from dubio._base.arrays import Floats, Labels, Positions, TensorLike
+from dubio._base.checks import check_level
 from dubio._base.chunks import chunk_slices
 from dubio.files import cells
 from dubio.files.table import Table, TableLike, as_column, as_table, spelled_as
 from dubio.predictive import Predictive
 from dubio.predictive.joining import joined
 from dubio.tabular.estimators.base import TableEstimator
+from dubio.tabular.explaining.explanation import Explanation, explained
+from dubio.tabular.explaining.mixing import typical_row
 from dubio.tabular.features.words import Sparse, as_sparse, words_of
 from dubio.tabular.fitting.fitted import Fitted, Targets
 from dubio.tabular.fitting.inputs import Inputs
 from dubio.tabular.members.own import given
+from dubio.tabular.totals.frames import Grouping, as_frame, grouped
+from dubio.tabular.totals.summing import summed
 
 # Rows predicted at once: enough to hide Python's overhead, few enough to keep memory small.
 CHUNK_ROWS, _DOUBT_ROWS = 8192, 1024
@@ -53,8 +58,13 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         chunks = self._chunks(X, cells_only=True)
         return torch.cat([fitted.novelty_of(chunk.inputs, raw=raw) for chunk in chunks]).numpy()
 
-    def predict_frame(self, X: TableLike, level: float = 0.9) -> pd.DataFrame:
-        """Every answer about each row, in the columns that `dubio predict` writes."""
+    def predict_frame(
+        self, X: TableLike, level: float = 0.9, *, per_class: bool | None = None
+    ) -> pd.DataFrame:
+        """Every answer about each row, in the columns that `dubio predict` writes.
+
+        `per_class` is as in a classifier's `predict_set`.
+        """
         fitted = self._fitted()
         groups = self.groups_of(X)
         frames = []
@@ -63,7 +73,7 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
             novelty = fitted.novelty_of(chunk.inputs)
             frames.append(
                 fitted.targets.answers(
-                    self._predicted(chunk), fitted.calibration, level, by, novelty
+                    self._predicted(chunk), fitted.calibration, level, by, novelty, per_class
                 )
             )
         frame = pd.concat(frames, ignore_index=True)
@@ -71,6 +81,43 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
             names = [f"{name}_pred" for name in fitted.targets.names]
             frame[names] = own.reshape(len(frame), len(names))
         return frame.set_axis(X.index) if isinstance(X, pd.DataFrame) else frame
+
+    def predict_total(self, X: TableLike, by: Grouping = None, level: float = 0.9) -> pd.DataFrame:
+        """The sum of the rows' outcomes, as `pred`, `lower` and `upper`. For classes, their counts.
+
+        The interval allows for what the rows' errors have in common, which does not cancel.
+
+        Args:
+            by: A column's name, a list of names, or a label for each row. Each group gets a total.
+
+        Returns:
+            A row for each group and, if there are several, for each target or class.
+        """
+        check_level(level)
+        fitted, frame = self._fitted(), self._table(X)[0].frame
+        groups, index = grouped(frame, by)
+        units = fitted.shared.units_of(frame) if fitted.shared else None
+        totals = summed(fitted, self.read_inputs(X), groups, units, level)
+        return as_frame(totals, index, fitted.targets)
+
+    def explain(self, X: TableLike, target: Hashable = None) -> Explanation:
+        """How much each column adds to each row's prediction, two uncertainties and novelty.
+
+        The parts are Shapley values, measured from one typical row. They are exact for up to eight
+        columns, and estimated beyond that. They describe the model, and not causes in the world.
+
+        Args:
+            target: The class whose probability is the prediction, or one of several targets. The
+                default is the second of two classes, the commonest prediction among more, or the
+                first target.
+        """
+        fitted = self._fitted()
+        if fitted.sparse_columns is not None:
+            raise ValueError("a model of a wide sparse matrix has too many columns to explain")
+        table = self._matched(as_table(X))
+        index = X.index if isinstance(X, pd.DataFrame) else table.frame.index
+        typical = typical_row(fitted, table.frame)
+        return explained(fitted, table, index, typical, self.read_inputs, target)
 
     def label_next(self, X: TableLike, n: int = 10) -> Positions:
         """The positions of the `n` rows whose outcomes would teach most, with no two much alike."""

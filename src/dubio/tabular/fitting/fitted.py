@@ -14,10 +14,12 @@ from dubio.calibration.online.drift import Drift, corrected
 from dubio.calibration.online.errors import LEAST_PROBABILITY, Answers
 from dubio.calibration.online.seen import SeenRows
 from dubio.calibration.overlap import RowSketch
+from dubio.evaluation.constant import Constant
 from dubio.evaluation.profile import Profile
-from dubio.predictive import Predictive
+from dubio.predictive import Predictive, RegressionPredictive
 from dubio.predictive.joining import joined
 from dubio.storage import storable
+from dubio.tabular.features.columns import Date
 from dubio.tabular.features.encoder import Encoder
 from dubio.tabular.features.layout import Layout
 from dubio.tabular.features.novelty import Novelty
@@ -29,8 +31,10 @@ from dubio.tabular.pool import Pool
 from dubio.tabular.problem import Core, MemberScore, Rows
 from dubio.tabular.targets.classes import ClassTarget
 from dubio.tabular.targets.numbers import NumericTargets
+from dubio.tabular.time.calendar import SECONDS_A_DAY
 from dubio.tabular.time.inputs import ForecastInputs
 from dubio.tabular.time.timeline import Timeline
+from dubio.tabular.totals.record import SharedErrors
 
 Targets = TypeVar("Targets", ClassTarget, NumericTargets)
 
@@ -78,6 +82,8 @@ class Fitted(Generic[Targets]):
     seen: SeenRows | None = None
     n_updated: int = 0
     lead: float = 1.0
+    shared: SharedErrors | None = None
+    constant: Constant | None = None
 
     @cached_property
     def calibration(self) -> Conformal:
@@ -167,7 +173,17 @@ class Fitted(Generic[Targets]):
         inside, end_loss = ignorance.within_range(x)
         distance = self.novelty.distance(self.layout.coordinates(inside))
         total = loss + end_loss + ignorance.distance_loss(distance)
-        return ignorance.added_to(self.believed(Rows(x, words, answers)), total)
+        rows, is_beyond = Rows(x, words, answers), ((x - inside).abs() > 0).any(1)
+        if self.targets.head.classifies or not needed_for_any(is_beyond):
+            return ignorance.added_to(self.believed(rows), total, end_loss)
+        # A network's noise beyond the data is a guess, so that at the data's edge stands in.
+        beyond = rows_where(is_beyond)
+        both = self.believed(rows.followed_by(replace(rows, x=inside), beyond))
+        assert isinstance(both, RegressionPredictive)
+        own, at_edge = both[: x.shape[0]], both[x.shape[0] :]
+        wider = ignorance.added_to(own, total, end_loss)
+        assert isinstance(wider, RegressionPredictive)
+        return wider.with_noise_of(at_edge, beyond)
 
     def believed(self, rows: Rows) -> Predictive:
         """The calibrated answer, as if the rows were like the training rows."""
@@ -192,6 +208,17 @@ class Fitted(Generic[Targets]):
             distance = model.novelty.distance(points, model.encoder.count_unseen(own.cells))
             found[rows] = distance if raw else model.novelty.rank(distance)
         return found
+
+    def keys_of(self, inputs: Inputs) -> Tensor:
+        """`[N, keys]`. Rows with an equal key, such as a category or a day, may err together."""
+        keys = inputs.cells[:, [lead.cell for lead in self.encoder.leads]]
+        is_date = torch.tensor(
+            [isinstance(lead.column, Date) for lead in self.encoder.leads], dtype=torch.bool
+        )
+        keys = (keys / SECONDS_A_DAY).floor().where(is_date, keys)
+        if self.timeline is None or inputs.stamps is None or "year" not in self.timeline.parts:
+            return keys
+        return torch.cat([keys, self.timeline.times(inputs.stamps).floor()[:, None]], 1)
 
     def count_unusual(self, cells: Tensor) -> dict[str, int]:
         """For each column, the rows with a gap, level or size that training never saw."""

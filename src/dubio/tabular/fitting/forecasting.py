@@ -26,6 +26,7 @@ from dubio.tabular.time.calendar import YEAR
 from dubio.tabular.time.detrending import slow_level, steadying_weights
 from dubio.tabular.time.inputs import ForecastInputs, periods
 from dubio.tabular.time.timeline import Timeline
+from dubio.tabular.totals.record import SharedErrors
 
 _MAX_ROWS = 60_000  # Half are the latest, and half are spread over the rest.
 
@@ -91,9 +92,10 @@ def fit_forecast(
     conformal = Conformal.fit(forecasts[is_near], observed[near.numpy()], data.weight[near])
     conformal = conformal.unlinked()
     scores = held_out_scores(forecasts, conformal, observed, tested, data.weight)
+    shared = SharedErrors.of_ignorance(data.layout.coordinates(data.x[scored]), held_out)
     return Forecast(
         inputs,
-        replace(learned.fitted, drift=drift, conformal=conformal, held_out=scores),
+        replace(learned.fitted, drift=drift, conformal=conformal, held_out=scores, shared=shared),
     )
 
 

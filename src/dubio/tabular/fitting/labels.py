@@ -76,7 +76,7 @@ class _LabelSets(Conformal):
         self,
         predictive: Predictive[Values],
         level: float,
-        per_class: bool = False,
+        per_class: bool | None = None,
         by: Groups = None,
     ) -> Tensor:
         if by is not None:

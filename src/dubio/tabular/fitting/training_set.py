@@ -24,7 +24,7 @@ from dubio.tabular.features.words import (
     as_sparse,
 )
 from dubio.tabular.fitting.fitted import Targets
-from dubio.tabular.folds import Folds, related_rows, with_groups_whole
+from dubio.tabular.folds import Folds, related_rows
 from dubio.tabular.members.own import given
 from dubio.tabular.problem import Problem
 
@@ -61,15 +61,24 @@ class TrainingSet(Generic[Targets]):
         """Which rows' targets lie far beyond all others."""
         return self._latent[2]
 
-    def folds(self, groups: pd.Series | None, times: Tensor | None) -> Folds:
-        """With `times`, each fold is scored on later rows."""
+    def groups_or_ids(self, groups: pd.Series | None) -> pd.Series | None:
+        name = self.repeated_id()
+        return self.table.frame[name] if groups is None and name is not None else groups
+
+    def units(self, groups: pd.Series | None) -> Tensor:
+        """A number for each set of rows that must be held out together."""
+        return related_rows(self.x, self._latent[0], groups, discrete=self.targets.discrete)
+
+    def folds(self, units: Tensor) -> Folds:
         latent, spans, _ = self._latent
-        if groups is None and (name := self.repeated_id()) is not None:
-            groups = self.table.frame[name]
-        if times is not None:
-            return Folds.in_time(times if groups is None else with_groups_whole(times, groups))
-        units = related_rows(self.x, latent, groups, discrete=self.targets.discrete)
         return Folds.shuffled(units, strata=latent if spans is None else None)
+
+    def outcome_matrix(self) -> Tensor:
+        """`[N, D]`, and one-hot for classes."""
+        numbers, head = self.targets.as_numbers(self.outcomes), self.targets.head
+        if head.classifies:
+            return torch.nn.functional.one_hot(numbers, head.size).double()
+        return numbers.reshape(len(numbers), -1)
 
     def problem(self, folds: Folds, device: torch.device) -> Problem:
         latent, spans, outliers = self._latent

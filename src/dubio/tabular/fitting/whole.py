@@ -10,16 +10,20 @@ from torch import Tensor
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import as_tensor
 from dubio.calibration.overlap import RowSketch, labelled_hashes
+from dubio.evaluation.constant import Constant
 from dubio.files.dates import timestamps
 from dubio.files.table import Table, as_column
 from dubio.tabular.features.words import words_of
 from dubio.tabular.fitting import notes
 from dubio.tabular.fitting.fitted import Targets
 from dubio.tabular.fitting.forecasting import fit_forecast
+from dubio.tabular.fitting.inputs import Inputs
 from dubio.tabular.fitting.learning import Learned, Learner, learn
 from dubio.tabular.fitting.training_set import TrainingSet
+from dubio.tabular.folds import Folds, with_groups_whole
 from dubio.tabular.time.finding import timeline_of
 from dubio.tabular.time.timeline import Timeline
+from dubio.tabular.totals.record import SharedErrors
 
 _USUAL_SHARE = 0.55  # Of a dated table's time limit. The rest is for its forecasts.
 
@@ -60,8 +64,17 @@ def fit_whole(
     if time is not None and not is_dated:
         times = as_tensor(timestamps(time.values[data.kept], data.encoder.dialect))
     # Where new rows will not say when they are, all are taken to be later.
-    labels = None if groups is None else groups.values[data.kept]
-    folds = data.folds(labels, times)
+    labels = data.groups_or_ids(None if groups is None else groups.values[data.kept])
+    if times is None:
+        units = data.units(labels)
+        folds = data.folds(units)
+    else:
+        units = (
+            torch.arange(len(times))
+            if labels is None
+            else as_tensor(pd.factorize(labels, use_na_sentinel=False)[0])
+        )
+        folds = Folds.in_time(times if labels is None else with_groups_whole(times, labels))
     vocabularies = []
     if learner.method == "ensemble" and learner.asking is None and data.words is None:
         vocabularies = data.vocabularies()
@@ -78,13 +91,31 @@ def fit_whole(
     remarks = fitted.notes + notes.on_fit(data, problem, learned.rows)
     if timeline is not None and is_dated:
         remarks += notes.on_dates(timeline, data.table, data.cells)
+    outcomes, usual = data.outcome_matrix(), ~data.outliers
+    shared = _shared_errors(replace(learned, fitted=fitted), data, outcomes, units)
     fitted = replace(
         fitted,
         notes=remarks,
+        shared=replace(shared, unit_column=data.repeated_id() if groups is None else groups.column),
+        constant=Constant.fit(
+            outcomes[usual], data.weight[usual], classifies=problem.head.classifies
+        ),
         vocabularies=vocabularies if fitted.reads_words else [],
         sketch=RowSketch.fit(labelled_hashes(data.cells, data.targets.as_numbers(data.outcomes))),
     )
     return replace(learned, fitted=fitted)
+
+
+def _shared_errors(
+    learned: Learned[Targets], data: TrainingSet[Targets], outcomes: Tensor, units: Tensor
+) -> SharedErrors:
+    fitted, is_usual = learned.fitted, ~data.outliers[learned.rows]
+    rows = learned.rows[is_usual]
+    stamps = None if fitted.timeline is None else fitted.timeline.stamps(data.table, data.cells)
+    keys = fitted.keys_of(Inputs(data.cells, stamps=stamps)[rows])
+    points = data.layout.coordinates(data.x[rows])
+    held_out = learned.held_out[is_usual]
+    return SharedErrors.fit(points, held_out, outcomes[rows], data.weight[rows], keys, units[rows])
 
 
 def _is_the_index(time: Guide, table: Table) -> bool:

@@ -62,6 +62,9 @@ class Ignorance:
     shares: Tensor | None
     # With this many nats lost, a conformal threshold from usual rows says too little about a set.
     guess_from: float = 0.08
+    # Beyond one column's range, class probabilities move toward the shares by at most this loss.
+    # They would otherwise call a row safer for lying past the riskiest that training saw.
+    max_end_loss: float = 0.5
 
     def within_range(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The rows drawn in to the ends, and the loss for having been beyond them."""
@@ -76,7 +79,8 @@ class Ignorance:
         excess = (distance / self.usual_distance - 1).clamp(min=0).square()
         return excess / (1 + excess)
 
-    def added_to(self, predictive: Predictive, loss: Tensor) -> Predictive:
+    def added_to(self, predictive: Predictive, loss: Tensor, end_loss: Tensor) -> Predictive:
+        """`end_loss` is the part of the `loss` that comes from lying beyond the range."""
         if not needed_for_any(loss > 0):
             return predictive
         if isinstance(predictive, RegressionPredictive):
@@ -87,7 +91,8 @@ class Ignorance:
         assert self.shares is not None
         # A small loss mostly leaves the model's own doubt about the filled cells' effect.
         lost = loss.clamp(max=1)
-        weight = (lost * (1 + 3 * lost) / 4)[:, None]
+        moved = (loss - (end_loss - self.max_end_loss).clamp(min=0)).clamp(max=1)
+        weight = (moved * (1 + 3 * moved) / 4)[:, None]
         probs = predictive.logits.softmax(-1) * (1 - weight) + self.shares * weight
         logits = probs.log().where(weight > 0, predictive.logits)
         unexplained = lost * self.signal

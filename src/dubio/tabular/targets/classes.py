@@ -105,10 +105,11 @@ class ClassTarget:
         level: float,
         by: Groups,
         novelty: Tensor,
+        per_class: bool | None,
     ) -> pd.DataFrame:
         assert isinstance(predictive, ClassPredictive)
         probs = predictive.probs.numpy()
-        covering = conformal.label_set(predictive, level, by=by).numpy()
+        covering = conformal.label_set(predictive, level, per_class, by).numpy()
         sets, which = np.unique(covering, axis=0, return_inverse=True)
         written = np.array(["|".join(map(str, self.classes[own])) for own in sets], dtype=object)
         found = {"pred": self.classes[probs.argmax(1)]}

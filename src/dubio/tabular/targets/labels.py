@@ -55,6 +55,7 @@ class LabelTargets(ClassTarget):
         level: float,
         by: Groups,
         novelty: Tensor,
+        per_class: bool | None,
     ) -> pd.DataFrame:
         assert isinstance(predictive, LabelPredictive)
         probs = predictive.probs.numpy()

@@ -106,6 +106,7 @@ class NumericTargets:
         level: float,
         by: Groups,
         novelty: Tensor,
+        per_class: bool | None,
     ) -> pd.DataFrame:
         assert isinstance(predictive, RegressionPredictive)
         lower, upper = conformal.interval(predictive, level, by=by).unbind(-1)

@@ -1,0 +1,1 @@
+"""Sums of many rows' outcomes, whose errors are partly shared and so do not cancel."""
