@@ -15,7 +15,7 @@ plugins:
             docstring_options: { warnings: false }
 nav:
   - index.md
-  - Guides: [tables.md, your-model.md, time.md, networks.md, maps.md, layers.md, gaussian-processes.md, decisions.md]
+  - Guides: [tables.md, your-model.md, time.md, loans.md, networks.md, maps.md, layers.md, gaussian-processes.md, decisions.md]
   - Examples: [gp-examples.md, heart.md, pretrained.md, from-tfp.md]
   - Running it: [files.md, scale.md]
   - Background: [concepts.md, choosing.md, benchmarks.md, architecture.md]

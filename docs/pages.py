@@ -12,7 +12,9 @@ from matplotlib import pyplot
 
 OUTSIDE_DATA = "This page needs outside data"
 _BLOCK = re.compile(
-    r"(?<!not run -->\n)^```python\n(.*?)^```\n(?:\n!\[.*?\]\((.*?)\))?", re.M | re.S
+    r"(?<!not run -->\n)^```python\n(.*?)^```\n"
+    r"(?:\n```text\n.*?^```\n)?(?:\n!\[.*?\]\((.*?)\))?",
+    re.M | re.S,
 )
 
 
