@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-import scipy
 import torch
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.arrays import Booleans, Floats, Positions, TensorLike
 from dubio._base.checks import as_array, as_matrix, as_tensor, check_finite, check_level
 
@@ -82,7 +82,13 @@ def abstention_threshold(
     if among is None:
         threshold = _bounding_errors(doubt, wrong, risk, alpha)
     else:
-        threshold = _bounding_misses(doubt, wrong, as_tensor(among).cpu().numpy(), risk, alpha)
+        threshold = _bounding_misses(
+            doubt,
+            wrong,
+            np.asarray(among.cpu() if isinstance(among, torch.Tensor) else among),
+            risk,
+            alpha,
+        )
     if are_integers and math.isfinite(threshold):
         return _for_integers(threshold)
     return threshold
@@ -93,7 +99,9 @@ def _bounding_misses(
 ) -> float:
     """Misses only grow with the threshold, so one exact binomial bound serves for all of them."""
     if among.dtype != bool or among.shape != doubt.shape or doubt.ndim != 1:
-        raise ValueError(f"among must hold True or False for each of {len(doubt)} plain rows")
+        raise ValueError(
+            f"among must hold True or False for each of {len(doubt)} plain rows, as y == label does"
+        )
     n_rows = int(among.sum())
     n_safe = int((scipy.stats.binom.cdf(np.arange(n_rows), n_rows, risk) <= alpha).sum())
     limits = np.sort(_just_below(doubt)[among & (wrong == 1)])

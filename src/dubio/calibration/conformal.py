@@ -47,7 +47,7 @@ class Fair(NamedTuple):
 Kind = str | int | Fair | None
 
 # A bound that equals a held-out outcome has to cover it, whatever the rounding.
-MARGIN = 1e-8
+_MARGIN = 3e-5
 
 
 @storable("conformal")
@@ -70,6 +70,7 @@ class Conformal:
     max_probit: float = MAX_PROBIT
     tracked: TrackedThresholds | None = None
     min_class_rows: float = 30
+    margin: float = _MARGIN
 
     @classmethod
     def fit(
@@ -115,12 +116,12 @@ class Conformal:
         if not isinstance(predictive, RegressionPredictive):
             raise TypeError("this model predicts classes: use predict_set, not predict_interval")
         needed = self._for_rows(predictive, by, level, side).to(predictive.mixture.log_weights)
-        needed = (needed + MARGIN).expand(predictive.shape)
+        needed = (needed + self.margin).expand(predictive.shape)
         if (guessed := predictive.guessed_share) is not None:
             # Where usual rows are all but exact, they ask for no width at all.
             nominal = NormalDist().inv_cdf((1 + level) / 2 if side == "both" else level)
             needed = needed.maximum(nominal * guessed.sqrt()).where(guessed > 0, needed)
-        return bounds_at(predictive, needed, side, self.max_probit)
+        return bounds_at(predictive, needed, side, self.max_probit, rough=self.margin > 1e-5)
 
     def label_set(
         self,
@@ -137,7 +138,7 @@ class Conformal:
         if per_class or per_class is None:
             kinds = (label if per_class else Fair(label) for label in range(scores.shape[-1]))
         limits = torch.stack([self._for_rows(predictive, by, level, kind) for kind in kinds], -1)
-        chosen = scores <= limits.to(scores) + MARGIN
+        chosen = scores <= limits.to(scores) + self.margin
         if predictive.is_guess is not None and needed_for_any(predictive.is_guess):
             chosen = chosen | (predictive.is_guess[:, None] & (likelier(predictive) < level))
         return chosen.movedim(-1, predictive.class_axis)

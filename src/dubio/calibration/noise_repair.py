@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dubio.calibration import rescaling
 from dubio.predictive import RegressionPredictive
-from dubio.predictive.families import Symmetric
+from dubio.predictive.families import LocationScale
 from dubio.storage import storable
 
 _POWERS = (0.0, 0.33, 0.67, 1.0)  # A finer grid would cost time, and few rows cannot resolve it.
@@ -56,7 +56,7 @@ class NoiseRepair:
 def can_repair(predictive: RegressionPredictive) -> bool:
     """Whether its noise can be rescaled, and it has a few targets rather than an image of them."""
     is_plain = len(predictive.shape) <= 2 and not predictive.is_map
-    return is_plain and isinstance(predictive.mixture.components, Symmetric)
+    return is_plain and isinstance(predictive.mixture.components, LocationScale)
 
 
 def _log_stds(predictive: RegressionPredictive) -> Tensor:

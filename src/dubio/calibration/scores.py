@@ -25,13 +25,20 @@ def number_scores(predictive: RegressionPredictive[Values], outcomes: Tensor) ->
 
 
 def bounds_at(
-    predictive: RegressionPredictive[Values], scores: Tensor, side: Side, max_probit: float
+    predictive: RegressionPredictive[Values],
+    scores: Tensor,
+    side: Side,
+    max_probit: float,
+    *,
+    rough: bool = False,
 ) -> Tensor:
     """The intervals, `[N, ..., 2]`, that cover the outcomes up to these scores."""
-    endless = torch.full_like(scores, math.inf)
-    down = endless if side == "upper" else scores
-    up = endless if side == "lower" else scores
-    return value_at(predictive, torch.stack([-down, up]), max_probit).movedim(0, -1)
+    down, up = -scores, scores
+    if side == "upper":
+        down = torch.full_like(scores, -math.inf)
+    elif side == "lower":
+        up = torch.full_like(scores, math.inf)
+    return value_at(predictive, torch.stack([down, up]), max_probit, rough=rough).movedim(0, -1)
 
 
 def by_side(scores: Tensor) -> Tensor:
@@ -71,11 +78,15 @@ def probit_of(predictive: RegressionPredictive[Values], z: Tensor) -> Tensor:
 
 
 def value_at(
-    predictive: RegressionPredictive[Values], probits: Tensor, max_probit: float
+    predictive: RegressionPredictive[Values],
+    probits: Tensor,
+    max_probit: float,
+    *,
+    rough: bool = False,
 ) -> Tensor:
     """The inverse of `probit_of`, in the target's units, for probits `[Q, N, ...]`."""
     inner = probits.clamp(-max_probit, max_probit)
-    z = predictive.latent_quantiles(inner)
+    z = predictive.latent_quantiles(inner, rough=rough)
     if needed_for_any(probits != inner):
         z = z + (probits - inner) * _tail_slope(predictive)
     return predictive.target_map.to(z.device)(z)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,9 @@ import pandas as pd
 from dubio._base.arrays import Floats
 from dubio._base.checks import check_level
 from dubio.files.table import Table
-from dubio.tabular.estimators import AnyEstimator
-from dubio.tabular.estimators.classifier import Classifier
-from dubio.tabular.estimators.regressor import Regressor
+from dubio.predictive import RegressionPredictive
+from dubio.tabular.answering.predictor import Predictor
+from dubio.tabular.answering.table_model import TableModel
 from dubio.tabular.explaining.explanation import PARTS
 
 
@@ -24,32 +25,34 @@ class Asked:
     quantiles: Sequence[float] = ()
     thresholds: Sequence[float] = ()
     explains: bool = False
+    explained: str | None = None
 
-    def check(self, model: AnyEstimator) -> None:
+    def check(self, model: TableModel[Any]) -> None:
         check_level(self.level, "--level")
         for quantile in self.quantiles:
             check_level(quantile, "--quantile")
-        if (self.quantiles or self.thresholds) and not isinstance(model, Regressor):
+        if (self.quantiles or self.thresholds) and model.fitted_.targets.head.classifies:
             raise ValueError("--quantile and --above are for numbers; this model predicts classes")
-        if self.explains and not isinstance(model, Classifier | Regressor):
+        if self.explains and not isinstance(model, Predictor):
             raise ValueError("a plausibility model takes no --explain")
 
-    def of(self, model: AnyEstimator, rows: Table) -> pd.DataFrame:
-        if not isinstance(model, Classifier | Regressor):
+    def of(self, model: TableModel[Any], rows: Table) -> pd.DataFrame:
+        if not isinstance(model, Predictor):
             return model.predict_frame(rows, self.level)
         added = model.predict_frame(rows, self.level, per_class=self.per_class)
         more: dict[str, Floats] = {}
-        if isinstance(model, Regressor) and (self.quantiles or self.thresholds):
+        if self.quantiles or self.thresholds:
             more |= self._tails(model, rows)
         if self.explains:
-            more |= _effects(model, rows)
+            more |= _effects(model, rows, self.explained)
         if not more:
             return added
         # Novelty stays last, where `watched` looks for it.
         return pd.concat([added.iloc[:, :-1], pd.DataFrame(more), added.iloc[:, -1:]], axis=1)
 
-    def _tails(self, model: Regressor, rows: Table) -> dict[str, Floats]:
+    def _tails(self, model: Predictor[Any], rows: Table) -> dict[str, Floats]:
         belief = model.predict_dist(rows)
+        assert isinstance(belief, RegressionPredictive)
         found = {f"quantile_{own:.12g}": belief.quantile(own) for own in self.quantiles}
         found |= {f"above_{own:.12g}": 1 - belief.cdf(own) for own in self.thresholds}
         names = model.target_names_
@@ -60,15 +63,10 @@ class Asked:
         }
 
 
-def _effects(model: Classifier | Regressor, rows: Table) -> dict[str, Floats]:
-    """All batches need the same columns, so of many classes it explains the commonest."""
-    fitted, target = model.fitted_, None
-    if isinstance(model, Classifier) and len(model.target_names_) == 1 and len(model.classes_) > 2:
-        assert fitted.conformal.positions is not None
-        target = model.classes_.tolist()[int(fitted.conformal.positions.bincount().argmax())]
+def _effects(model: Predictor[Any], rows: Table, target: str | None) -> dict[str, Floats]:
     explanation = model.explain(rows, target)
-    name = model.target_names_[0]
-    is_class = isinstance(model, Classifier) and len(model.target_names_) == 1
+    name = model.target_names_[0] if len(model.target_names_) == 1 else explanation.target
+    is_class = model.fitted_.targets.head.classifies and len(model.target_names_) == 1
     found = {}
     for part in PARTS:
         frame = getattr(explanation, part)

@@ -1,8 +1,11 @@
 """The commands and their options."""
 
+import gc
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -137,6 +140,9 @@ def predict(
     explain: Annotated[
         bool, Option("--explain", help="Add what each column contributes to each answer.")
     ] = False,
+    explain_for: Annotated[
+        str | None, Option(metavar="NAME", help="Explain this class, or this one of the targets.")
+    ] = None,
     total: Annotated[
         bool, Option("--total", help="Write the sum of all rows, or each class's count, instead.")
     ] = False,
@@ -150,17 +156,23 @@ def predict(
     scheduler: Scheduler = None,
 ) -> None:
     """Add predictions and their uncertainty to each row of a table."""
-    from dubio.cli import answers, paths, predicting
+    with _importing():
+        from dubio.cli import answers, paths, predicting
+        from dubio.tabular.answering.opening import predictor_in
 
     paths.check_output(output, data, model)
     dialect = _dialect(decimal, sheet, header, no_header)
-    asked = answers.Asked(level, _per_class(no_per_class), quantile or [], above or [], explain)
+    explain = explain or explain_for is not None
+    asked = answers.Asked(
+        level, _per_class(no_per_class), quantile or [], above or [], explain, explain_for
+    )
+    opened = predictor_in(model) or paths.open_model(model)
     if not (total or by):
-        predicting.predict_file(paths.open_model(model), data, output, asked, scheduler, dialect)
+        predicting.predict_file(opened, data, output, asked, scheduler, dialect)
     elif quantile or above or explain or scheduler:
         raise ValueError("a total takes no --quantile, --above, --explain or --scheduler")
     else:
-        predicting.total_file(paths.open_model(model), data, output, level, by or [], dialect)
+        predicting.total_file(opened, data, output, level, by or [], dialect)
 
 
 @app.command()
@@ -229,6 +241,35 @@ def calibrate(
 
 
 @app.command()
+def compact(
+    model: ModelFile,
+    data: Data,
+    output: OutputModel,
+    decimal: Decimal = None,
+    sheet: Sheet = None,
+    header: Header = None,
+    no_header: NoHeader = False,
+) -> None:
+    """Distil a model into one small, fast network. The table needs no target column."""
+    from dubio.cli import compacting, outcomes, paths
+
+    paths.check_output(output, data)
+    opened = outcomes.calibrated(paths.open_model(model), "compact")
+    compacting.compact_file(opened, data, output, _dialect(decimal, sheet, header, no_header))
+
+
+@app.command()
+def info(
+    model: ModelFile,
+    json: Annotated[bool, Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Show what a model file holds."""
+    from dubio.cli import describing
+
+    describing.print_file(model, json)
+
+
+@app.command()
 def compare(
     data: Data,
     target: Target,
@@ -275,6 +316,19 @@ def export(
 
     paths.check_output(output, model)
     export_onnx(paths.open_model(model), output, level=level, per_class=_per_class(no_per_class))
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Imports make a great many objects and no garbage, so collecting it would only take time."""
+    is_first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
 
 
 def _per_class(smallest: bool) -> bool | None:

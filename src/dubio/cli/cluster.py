@@ -4,18 +4,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from copy import copy
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from dubio.files.formats.parquet import Piece, is_parquet, parquet_pieces, read_piece
 from dubio.files.table import Table
-from dubio.tabular.estimators import AnyEstimator
+from dubio.tabular.answering.table_model import TableModel
 
 if TYPE_CHECKING:
     from distributed import Client, Future
 
-Score = Callable[[AnyEstimator, Table], pd.DataFrame]
+Score = Callable[[TableModel[Any], Table], pd.DataFrame]
 
 # One task waits while another runs, so that no worker idles.
 _TASKS_PER_THREAD = 2
@@ -30,7 +30,7 @@ def connect(address: str) -> "Client":
 
 
 def scored_pieces(
-    address: str, model: AnyEstimator, data: Path, score: Score
+    address: str, model: TableModel[Any], data: Path, score: Score
 ) -> Iterator[pd.DataFrame]:
     """Each row group's results, in order. Few are in flight, so memory stays level."""
     if not is_parquet(data):
@@ -49,5 +49,5 @@ def scored_pieces(
             yield from running.popleft().result()
 
 
-def _score_piece(score: Score, model: AnyEstimator, piece: Piece) -> list[pd.DataFrame]:
+def _score_piece(score: Score, model: TableModel[Any], piece: Piece) -> list[pd.DataFrame]:
     return [score(model, rows) for rows in read_piece(*piece)]

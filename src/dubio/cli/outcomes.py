@@ -15,9 +15,9 @@ from dubio.files import cells
 from dubio.files.reading import read_batches
 from dubio.files.table import Table, spelled_as
 from dubio.files.totals import check_no_totals
+from dubio.tabular.answering.predictor import CHUNK_ROWS
 from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.classifier import Classifier
-from dubio.tabular.estimators.predicting import CHUNK_ROWS
 from dubio.tabular.estimators.regressor import Regressor
 from dubio.tabular.targets.labels import as_binary
 

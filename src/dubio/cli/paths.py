@@ -1,12 +1,12 @@
 """Checks on a command's files, made before any slow work."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from dubio import loading, storage  # noqa: F401  loading registers every tag
 from dubio._base.output import check_writable
-from dubio.tabular.estimators import AnyEstimator
-from dubio.tabular.estimators.base import SavedEstimator
-from dubio.tabular.estimators.calibrated import CalibratedEstimator
+
+if TYPE_CHECKING:
+    from dubio.tabular.estimators import AnyEstimator
 
 
 def check_output(output: Path, *inputs: Path) -> None:
@@ -19,7 +19,11 @@ def check_output(output: Path, *inputs: Path) -> None:
     check_writable(output)
 
 
-def open_model(path: Path) -> AnyEstimator:
+def open_model(path: Path) -> "AnyEstimator":
+    from dubio import loading, storage  # noqa: F401  loading registers every tag
+    from dubio.tabular.estimators.base import SavedEstimator
+    from dubio.tabular.estimators.calibrated import CalibratedEstimator
+
     saved = storage.read(path)
     if not isinstance(saved, SavedEstimator):
         raise ValueError(f"{path} is not a model of a table; open it in Python, with dubio.load")

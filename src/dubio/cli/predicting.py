@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -16,15 +17,14 @@ from dubio.files.cells import Dialect
 from dubio.files.reading import read_batches, read_cells
 from dubio.files.table import Table, spelled_as
 from dubio.files.writing import write_batches
-from dubio.tabular.estimators import AnyEstimator
-from dubio.tabular.estimators.classifier import Classifier
-from dubio.tabular.estimators.regressor import Regressor
+from dubio.tabular.answering.predictor import Predictor
+from dubio.tabular.answering.table_model import TableModel
 
 
 def total_file(
-    model: AnyEstimator, data: Path, output: Path, level: float, by: list[str], dialect: Dialect
+    model: TableModel[Any], data: Path, output: Path, level: float, by: list[str], dialect: Dialect
 ) -> None:
-    if not isinstance(model, Classifier | Regressor):
+    if not isinstance(model, Predictor):
         raise ValueError("a plausibility model has no intervals, so it takes no --total")
     check_level(level, "--level")
     table = read_cells(data, replace(dialect, missing=model.fitted_.encoder.dialect.missing))
@@ -34,7 +34,7 @@ def total_file(
 
 
 def predict_file(
-    model: AnyEstimator,
+    model: TableModel[Any],
     data: Path,
     output: Path,
     asked: Asked,
@@ -48,14 +48,12 @@ def predict_file(
         frames: Iterator[pd.DataFrame] = (score(model, batch) for batch in batches)
         if scheduler is not None:
             frames = scored_pieces(scheduler, model, data, score)
-        if isinstance(model, Classifier | Regressor):
+        if isinstance(model, Predictor):
             frames = watched(frames, partial(_unusual_columns, model, dialect.decimal))
         write_batches(output, frames)
 
 
-def _unusual_columns(
-    model: Classifier | Regressor, decimal: str | None, rows: pd.DataFrame
-) -> list[str]:
+def _unusual_columns(model: Predictor[Any], decimal: str | None, rows: pd.DataFrame) -> list[str]:
     """`rows` end in the columns that were added, of which the first is the first prediction."""
     inputs = rows.iloc[:, : rows.columns.get_loc(f"{model.target_names_[0]}_pred")]
     is_headless = list(inputs) == [f"x{place}" for place in range(inputs.shape[1])]
@@ -63,7 +61,7 @@ def _unusual_columns(
 
 
 def with_predictions(
-    model: AnyEstimator, batch: Table, asked: Asked, decimal: str | None
+    model: TableModel[Any], batch: Table, asked: Asked, decimal: str | None
 ) -> pd.DataFrame:
     rows = batch.frame
     added = asked.of(model, inputs_of(model, batch, decimal)).set_axis(rows.index)
@@ -75,7 +73,7 @@ def with_predictions(
     return pd.concat([rows, added], axis=1)
 
 
-def inputs_of(model: AnyEstimator, batch: Table, decimal: str | None) -> Table:
+def inputs_of(model: TableModel[Any], batch: Table, decimal: str | None) -> Table:
     """With the user's `--decimal`. A model fitted on a bare array takes all but the target."""
     frame = batch.frame
     if not hasattr(model, "feature_names_in_"):

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from dubio._base.chunks import chunk_slices, merging_order, needed_for_any, rows_where
 from dubio._base.neighbours import nearest
 from dubio.predictive.families import Family, normal_cdf
-from dubio.predictive.mixture import solve_quantiles
+from dubio.predictive.mixture import solve_quantiles, solve_roughly
 
 # With one Newton step after them, they find a quantile to about 1e-7 of its bracket.
 _HALVINGS = 12
@@ -26,7 +26,13 @@ def _nearest(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _solve_quantiles(
-    family: Family, weights: Tensor, probits: Tensor, start: Tensor, low: Tensor, high: Tensor
+    family: Family,
+    weights: Tensor,
+    probits: Tensor,
+    start: Tensor,
+    low: Tensor,
+    high: Tensor,
+    _: float,
 ) -> Tensor:
     levels = normal_cdf(probits)
     for _ in range(_HALVINGS):
@@ -38,6 +44,11 @@ def _solve_quantiles(
     return (middle - (below - levels) / density.clamp(min=1e-30)).maximum(low).minimum(high)
 
 
+def _solve_roughly(family: Family, weights: Tensor, probits: Tensor) -> Tensor:
+    own = family.at_probit(probits)
+    return _solve_quantiles(family, weights, probits, probits, own.amin(0), own.amax(0), 0)
+
+
 _FORMS: dict[object, Callable[..., object]] = {
     chunk_slices: lambda values, size, axis=0: [slice(None)],
     needed_for_any: lambda mask: True,
@@ -47,6 +58,7 @@ _FORMS: dict[object, Callable[..., object]] = {
     ),
     nearest: _nearest,
     solve_quantiles: _solve_quantiles,
+    solve_roughly: _solve_roughly,
     torch.searchsorted: lambda edges, values: (
         (values[..., None] > edges[:, None]).to(values).sum(2)
     ),

@@ -14,6 +14,7 @@ from dubio._base.checks import check_level, listed
 from dubio._base.output import PathLike, replacing
 from dubio.export.graph_forms import GraphForms
 from dubio.predictive import ClassPredictive, RegressionPredictive
+from dubio.tabular.compact.student import FittedStudent
 from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
@@ -43,16 +44,18 @@ def export_onnx(
         raise ValueError(
             f"this {type(model).__name__} cannot be exported; only a fitted ensemble can"
         )
-    if model.method != "ensemble":
-        raise ValueError(f"method={model.method!r} cannot be exported; only method='ensemble' can")
+    if model.method != "ensemble" and not isinstance(model.fitted_, FittedStudent):
+        raise ValueError(f"method={model.method!r} cannot be exported as it is; compact it first")
     if model.fitted_.given is not None:
-        raise ValueError("a model fitted with estimator= cannot be exported")
+        raise ValueError(
+            "a model fitted with estimator= cannot be exported as it is; compact it first"
+        )
     if isinstance(model.fitted_, FittedLabels):
         raise ValueError("a model of several labels cannot be exported; fit one for each label")
     if model.fitted_.sparse_columns is not None:
         raise ValueError("a model fitted on a wide sparse matrix cannot be exported")
     if any(isinstance(part, GaussianProcesses) for part in _parts(model.fitted_)):
-        raise ValueError("its pool has a GP, which cannot be exported; refit without keep_rows")
+        raise ValueError("its pool has a GP, which cannot be exported; compact it first")
     if (by := model.fitted_.calibrated_by) is not None:
         raise ValueError(f"a graph cannot calibrate by {by!r}; calibrate again without by=")
     model.warn_if_it_holds_rows()
@@ -126,8 +129,8 @@ class _Graph(nn.Module):
             for column in self.fitted.encoder.columns
             if isinstance(column, Category) and column.name in sources
         }
-        parts = _parts(self.fitted)
-        self.networks = nn.ModuleList(p.module for p in parts if isinstance(p, FrozenNetwork))
+        frozen = [part for part in _parts(self.fitted) if isinstance(part, FrozenNetwork)]
+        self.networks = nn.ModuleList(own for part in frozen for own in (part.module, part.single))
 
     def forward(self, table: Tensor) -> tuple[Tensor, ...]:
         conformal = self.fitted.calibration

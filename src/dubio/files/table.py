@@ -8,9 +8,9 @@ from typing import Self, TypeAlias
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy import sparse
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import check_columns, listed
 
@@ -48,9 +48,9 @@ def as_table(X: TableLike) -> Table:
         own = as_table(X.frame).frame
         dates = None if X.dates is None else X.dates.loc[X.frame.index].set_axis(own.index)
         return replace(X, frame=own, dates=dates)
-    if sparse.issparse(X):
+    if scipy.is_sparse(X):
         _check_width(np.shape(X)[-1])  # type: ignore[arg-type]
-        X = sparse.coo_array(X).toarray()
+        X = scipy.sparse.coo_array(X).toarray()
     given = X.to_pandas() if hasattr(X, "to_pandas") else X
     if isinstance(given, pd.Series):
         given = _frame_of_series(given)
@@ -169,6 +169,18 @@ def as_column(values: TensorLike, role: str, frame: pd.DataFrame) -> pd.Series:
             f"{role} needs one value for each of {len(frame)} rows; got {column.shape}"
         )
     return column.iloc[:, 0].rename(role)
+
+
+def check_same_order(X: object, values: object, role: str) -> None:
+    """Rows are matched by position, which a pandas user may not expect after sorting one side."""
+    if not isinstance(X, pd.DataFrame) or not isinstance(values, pd.Series | pd.DataFrame):
+        return
+    is_shuffled = len(X) == len(values) and X.index.isin(values.index).all()
+    if is_shuffled and not X.index.equals(values.index):
+        raise ValueError(
+            f"{role} has the index of X in another order; pass {role}.loc[X.index] to match rows "
+            f"by index, or {role}.to_numpy() to match them by position"
+        )
 
 
 def spelled_as(name: str, present: Collection[str], source: str, hint: str = "") -> str:

@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-import scipy
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.linalg import cholesky, eye_like, log_diagonal, solve_lower, solve_transposed
 from dubio.gp.posterior import site_factor
 

@@ -12,10 +12,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.arrays import Floats
 from dubio._base.checks import as_array
 from dubio.gp.prior import Prior
@@ -108,7 +108,7 @@ class _Climb:
             return start
         values = [np.inf, np.inf]
 
-        def stop_when_flat(intermediate_result: scipy.optimize.OptimizeResult) -> None:
+        def stop_when_flat(intermediate_result: "scipy.optimize.OptimizeResult") -> None:
             values.append(intermediate_result.fun)
             if values[-3] - values[-1] < 2 * tolerance or time.monotonic() > self.deadline:
                 raise StopIteration

@@ -5,10 +5,10 @@ independent ones would, by a factor called the design effect (Kish 1965). So man
 as one independent outcome.
 """
 
-import scipy
 import torch
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.grid import Grid
 from dubio.inference.curvature import Sums, output_roots
 from dubio.likelihoods import Likelihood

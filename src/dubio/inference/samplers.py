@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import scipy
 import torch
 from torch import Tensor
+
+from dubio._base import lazy_scipy as scipy
 
 _MAX_DENSE = 32  # Weights. A dense mass undoes correlations, but needs more warm-up to estimate.
 _DENSE_LR, _DIAGONAL_LR = 0.1, 0.01  # Few weights may have far to go; a network's would overshoot.

@@ -17,6 +17,9 @@ class _Explained(Protocol):
     @property
     def prediction(self) -> "pd.DataFrame": ...
 
+    @property
+    def target(self) -> object: ...
+
 
 def explanation(
     explained: _Explained, *, max_columns: int = 8, axes: NDArray[np.object_] | None = None
@@ -42,7 +45,9 @@ def explanation(
         ax.barh(range(len(shown)), values, color=np.where(values > 0, ORANGE, BLUE))
         ax.axvline(0, color=GREY, lw=1)
         ax.set_yticks(range(len(shown)), values.index, parse_math=False)
-        ax.set(title=part, xlabel="adds" if is_one else "mean size of effect")
+        title = f"{part} of {explained.target}" if part == "prediction" else part
+        ax.set_title(title, parse_math=False)
+        ax.set(xlabel="adds" if is_one else "mean size of effect")
         ax.locator_params("x", nbins=3)
         ax.spines[["top", "right"]].set_visible(False)
     return axes

@@ -29,8 +29,8 @@ class ClassPredictive(Predictive[Values]):
     Outcomes are positions 0..K-1, or the labels in `classes` if it is given. `probs` has its
     classes on `class_axis`, which is 1 for images. An outcome of `ignore_index` does not count.
 
-    For a row unlike the training rows, `unexplained` nats of the opinions' entropy are epistemic,
-    and `is_guess` may say that no calibration applies to it.
+    `unexplained` nats of the opinions' entropy are epistemic. Of those, the `guessed` ones are for
+    being unlike the training rows, and `is_guess` may then say that no calibration applies.
     """
 
     logits: Tensor
@@ -39,6 +39,7 @@ class ClassPredictive(Predictive[Values]):
     opinion_weights: Tensor | None = None
     unexplained: Tensor | None = None
     is_guess: Tensor | None = None
+    guessed: Tensor | None = None
     ignore_index: int | None = None
 
     @property
@@ -185,7 +186,7 @@ class ClassPredictive(Predictive[Values]):
         return self.logits.shape[1]
 
     def _take(self, rows: slice | Tensor) -> Self:
-        marks = self._marks_at(rows, "unexplained", "is_guess")
+        marks = self._marks_at(rows, "unexplained", "is_guess", "guessed")
         return replace(self, logits=self.logits[:, rows], **marks)
 
     def __repr__(self) -> str:

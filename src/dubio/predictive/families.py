@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
+
+from dubio._base import lazy_scipy as scipy
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +51,22 @@ class Family(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Symmetric(Family):
-    """A fixed symmetric shape, moved to `mean` and stretched to the standard deviation `std`."""
+class LocationScale(Family):
+    """A shape, moved to `mean` and stretched to the standard deviation `std`."""
 
     std: Tensor
 
     @property
     def variance(self) -> Tensor:
         return self.std.square()
+
+    def widened(self, variance: Tensor) -> Self:
+        return replace(self, std=(self.variance + variance).sqrt())
+
+
+@dataclass(frozen=True, eq=False)
+class Symmetric(LocationScale):
+    """One fixed, symmetric shape."""
 
     @abstractmethod
     def _standard_log_cdf(self, t: Tensor) -> Tensor: ...

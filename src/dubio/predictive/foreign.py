@@ -119,7 +119,7 @@ class ForeignPredictive(RegressionPredictive[Values]):
     def latent_cdfs(self, z: Tensor) -> Tensor:
         return torch.stack([self.latent_cdf(values) for values in z])
 
-    def latent_quantiles(self, probits: Tensor) -> Tensor:
+    def latent_quantiles(self, probits: Tensor, *, rough: bool = False) -> Tensor:
         if self.exact:
             return super().latent_quantiles(probits)
         levels = families.normal_cdf(self._for_each_row(probits))

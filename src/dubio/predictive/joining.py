@@ -133,6 +133,7 @@ def _joined_classes(parts: Sequence[ClassPredictive]) -> ClassPredictive:
         parts[0],
         logits=torch.cat([part.logits.double() for part in parts], 1),
         unexplained=torch.cat([or_zeros(part.unexplained, part) for part in parts]),
+        guessed=torch.cat([or_zeros(part.guessed, part) for part in parts]),
         is_guess=torch.cat([or_zeros(part.is_guess, part).bool() for part in parts]),
     )
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from dubio._base.chunks import overridable
 from dubio.predictive.base import average, leading, log_average, pick
-from dubio.predictive.families import Family, Symmetric, normal_cdf
+from dubio.predictive.families import Family, LocationScale, Normal, normal_cdf
 
 _MAX_ITERATIONS = 200
 _LAST_MISS = 1e-5  # In probits. Newton's error is about the square of its last miss.
+_ROUGH_MISS = 1e-3
 # Dropping finished quantiles copies the rest, which pays only if many of many are finished.
 _DROP_FROM_COUNT = 64
 _DROP_FROM_SHARE = 0.6
@@ -77,8 +78,10 @@ class Mixture:
     def cdf(self, z: Tensor) -> Tensor:
         return self.average((self.log_weights.exp() * self.components.cdf(z)).sum(1)).clamp(max=1)
 
-    def at_probits(self, probits: Tensor) -> Tensor:
+    def at_probits(self, probits: Tensor, *, rough: bool = False) -> Tensor:
         """Quantiles of the whole mixture at the levels Phi(probits), both `[Q, N, ...]`."""
+        if self.log_weights.shape[:2] == (1, 1):
+            return self.components.at_probit(probits[:, None, None])[:, 0, 0]
         weights = self.log_weights.exp()
         own_weights = self.opinion_weights
         weights = (
@@ -88,13 +91,12 @@ class Mixture:
         )
         weights = weights.flatten(0, 1)[:, None]
         family = self.components.apply(lambda values: values.flatten(0, 1)[:, None])
-        own = family.at_probit(probits)
-        low, high = own.amin(0), own.amax(0)
-        if len(weights) == 1:
-            return low
+        if rough and isinstance(family, Normal):
+            return solve_roughly(family, weights, probits)
         if family.discrete:
-            return self._least_count(normal_cdf(probits), low - 1, high)
-        return solve_quantiles(family, weights, probits, (weights * own).sum(0), low, high)
+            own = family.at_probit(probits)
+            return self._least_count(normal_cdf(probits), own.amin(0) - 1, own.amax(0))
+        return bracketed(family, weights, probits)
 
     def _least_count(self, level: Tensor, below: Tensor, reaching: Tensor) -> Tensor:
         """The least whole number whose CDF reaches `level`."""
@@ -115,24 +117,54 @@ class Mixture:
         else:
             chosen = pick(self.opinion_weights, n * rows, generator).view(shape)
         chosen = chosen.expand(n, *self.log_weights.shape[1:])
-        drawn = self.apply(lambda values: values.gather(0, chosen))
+        drawn = self.apply(lambda values: _taken(values, chosen, 0))
         part = pick(drawn.log_weights.exp().movedim(1, -1), 1, generator).movedim(-1, 1)
-        family = drawn.components.apply(lambda values: values.gather(1, part)[:, 0])
+        family = drawn.components.apply(lambda values: _taken(values, part, 1)[:, 0])
         return family.at_probit(torch.empty_like(family.mean).normal_(generator=generator))
 
     def adjusted(self, *, noise: Tensor | float = 1.0, disagreement: Tensor | float = 1.0) -> Self:
         """With the spread within each opinion, and that between opinions, multiplied."""
         family = self.components
-        assert isinstance(family, Symmetric)
+        assert isinstance(family, LocationScale)
         own = (self.log_weights.exp() * family.mean).sum(1, keepdim=True)
         centre = self.average(own)
         mean = centre + (own - centre) * disagreement + (family.mean - own) * noise
         return replace(self, components=replace(family, mean=mean, std=family.std * noise))
 
 
+def _taken(values: Tensor, index: Tensor, axis: int) -> Tensor:
+    """A family's tensor may have one more axis, for its shape."""
+    return values.take_along_dim(index if values.ndim == index.ndim else index[..., None], axis)
+
+
+def bracketed(
+    family: Family, weights: Tensor, probits: Tensor, last_miss: float = _LAST_MISS
+) -> Tensor:
+    own = family.at_probit(probits)
+    start = (weights * own).sum(0)
+    return solve_quantiles(family, weights, probits, start, own.amin(0), own.amax(0), last_miss)
+
+
+@overridable
+def solve_roughly(family: Normal, weights: Tensor, probits: Tensor) -> Tensor:
+    """In single precision, which suffices about the mixture's centre and in its lower tail."""
+    centre = (weights * family.mean).sum(0)
+    signs = torch.where(probits > 0, -1.0, 1.0).float()
+    mirrored = Normal((family.mean - centre).float() * signs, family.std.float())
+    return centre + signs * bracketed(
+        mirrored, weights.float(), -probits.abs().float(), _ROUGH_MISS
+    )
+
+
 @overridable
 def solve_quantiles(
-    family: Family, weights: Tensor, probits: Tensor, z: Tensor, low: Tensor, high: Tensor
+    family: Family,
+    weights: Tensor,
+    probits: Tensor,
+    z: Tensor,
+    low: Tensor,
+    high: Tensor,
+    last_miss: float,
 ) -> Tensor:
     """Newton's method on the probit of the CDF, which is nearly straight, inside a bracket."""
     answer = z.contiguous().clone()
@@ -148,7 +180,7 @@ def solve_quantiles(
         # Between distant modes Newton's steps can cycle; halving the bracket cannot.
         trusted = (z - move >= low) & (z - move <= high) & (2 * move.abs() <= last_move)
         new = torch.where(trusted, z - move, (low + high) / 2).where(~done, z)
-        done = done | (trusted & (miss.abs() < _LAST_MISS)) | (new == z) | new.isnan()
+        done = done | (trusted & (miss.abs() < last_miss)) | (new == z) | new.isnan()
         last_move = (new - z).abs()
         z = new
         answer.view(-1)[positions] = z

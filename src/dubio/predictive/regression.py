@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -15,7 +15,7 @@ from dubio._base.chunks import chunk_slices
 from dubio._base.grid import Grid
 from dubio._base.randomness import new_generator
 from dubio.predictive.base import CHUNK, Predictive, Values, without_lone_axis
-from dubio.predictive.families import Normal, Symmetric
+from dubio.predictive.families import LocationScale, Normal
 from dubio.predictive.mixture import Mixture
 from dubio.predictive.target_map import TargetMap
 
@@ -147,8 +147,8 @@ class RegressionPredictive(Predictive[Values]):
     def with_epistemic_variance(self, variance: Tensor) -> Self:
         """With this much more epistemic variance, `[N, ...]` on the latent scale."""
         family = self.mixture.components
-        assert isinstance(family, Symmetric)
-        wider = replace(family, std=(family.variance + variance).sqrt())
+        assert isinstance(family, LocationScale)
+        wider = family.widened(variance)
         within = self.mixture.average(self.mixture.moments()[1])
         share = (variance + self._epistemic_part(within)) / (within + variance)
         return replace(self, mixture=replace(self.mixture, components=wider), epistemic_share=share)
@@ -214,9 +214,12 @@ class RegressionPredictive(Predictive[Values]):
         """`latent_cdf` at Q values for each row, `[Q, N, ...]`, in one pass over the mixture."""
         return self._at_each(lambda mixture, z: mixture.apply(lambda v: v[:, :, None]).cdf(z), z)
 
-    def latent_quantiles(self, probits: Tensor) -> Tensor:
-        """`[Q, N, ...]`, at the levels Phi(probits). Probits have that shape, or `[Q]`."""
-        return self._at_each(Mixture.at_probits, self._for_each_row(probits))
+    def latent_quantiles(self, probits: Tensor, *, rough: bool = False) -> Tensor:
+        """`[Q, N, ...]`, at the levels Phi(probits). Probits have that shape, or `[Q]`.
+
+        `rough` ones may be off by a few millionths of the spread, and are quicker.
+        """
+        return self._at_each(partial(Mixture.at_probits, rough=rough), self._for_each_row(probits))
 
     def _at_each(self, compute: Callable[[Mixture, Tensor], Tensor], points: Tensor) -> Tensor:
         """`compute` at Q points for each row, `[Q, N, ...]`."""

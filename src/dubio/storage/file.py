@@ -2,7 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -36,26 +40,59 @@ def write(path: PathLike, value: object) -> None:
 
 
 def read(path: PathLike) -> object:
-    """What was written. An older format is migrated before any object is built."""
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"there is no model file at {path}")
-    _check_size(str(path), Path(path).stat().st_size)
+    """What was written."""
+    return Stored.at(path).built()
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file's `content` in today's format, before any object is built. It had this `version`."""
+
+    path: PathLike
+    version: int
+    content: object
+
+    @classmethod
+    def at(cls, path: PathLike) -> Self:
+        if not Path(path).is_file():
+            raise FileNotFoundError(f"there is no model file at {path}")
+        _check_size(str(path), Path(path).stat().st_size)
+        try:
+            with safe_open(path, framework="pt") as file:
+                header = file.metadata() or {}
+                version = _checked_version(path, header.get("dubio", ""))
+                names = file.keys()
+                tensors = {name: file.get_tensor(name).clone() for name in names}
+        except (SafetensorError, RuntimeError):
+            raise ValueError(f"{path} is not a dubio model, or is cut short") from None
+        text = header.get("tree", "")
+        if header.get("sha256") != _digest(text, tensors):
+            raise ValueError(f"{path} is damaged: its contents do not match their checksum")
+        with _laid_out(path):
+            content = tree.decode(json.loads(text), tensors)
+            for migration in MIGRATIONS[version - 1 :]:
+                content = tree.map_records(content, migration)
+        return cls(path, version, content)
+
+    def tag_of(self, field: str) -> str | None:
+        """Of the class, or the record, in one of the content's fields."""
+        return getattr(self._fields.get(field), "tag", None)
+
+    def built(self, field: str | None = None) -> object:
+        """The whole content, or one of its fields."""
+        with _laid_out(self.path):
+            return tree.map_records(self._fields[field] if field else self.content, tree.build)
+
+    @property
+    def _fields(self) -> dict[str, object]:
+        fields = getattr(self.content, "fields", None)
+        return fields if isinstance(fields, dict) else {}
+
+
+@contextmanager
+def _laid_out(path: PathLike) -> Iterator[None]:
     try:
-        with safe_open(path, framework="pt") as file:
-            header = file.metadata() or {}
-            version = _checked_version(path, header.get("dubio", ""))
-            names = file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names}
-    except (SafetensorError, RuntimeError):
-        raise ValueError(f"{path} is not a dubio model, or is cut short") from None
-    text = header.get("tree", "")
-    if header.get("sha256") != _digest(text, tensors):
-        raise ValueError(f"{path} is damaged: its contents do not match their checksum")
-    try:
-        stored = tree.decode(json.loads(text), tensors)
-        for migration in MIGRATIONS[version - 1 :]:
-            stored = tree.map_records(stored, migration)
-        return tree.map_records(stored, tree.build)
+        yield
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path} is not laid out as a dubio model: {error!s:.200}") from None
 

@@ -93,7 +93,12 @@ _RENAMED_1 = {
 # What the code supplied: its constants, and the defaults of fields that a file could leave out.
 _IMPLIED_1: dict[str, dict[str, object]] = {
     "Category": {"unknown": "new"},
-    "Conformal": {"max_probit": 4.0, "tracked": None, "min_class_rows": float("inf")},
+    "Conformal": {
+        "max_probit": 4.0,
+        "tracked": None,
+        "min_class_rows": float("inf"),
+        "margin": 1e-8,
+    },
     "DateStyle": {"first_year": 1969},
     "Dialect": {"sheet": None, "header": "auto"},
     "Encoder": {"max_one_hot": 16},

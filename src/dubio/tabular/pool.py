@@ -5,11 +5,13 @@ Numbers are scored by CRPS in the target's units, and classes by log loss.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from dubio.evaluation.scores import moments
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.joining import pooled
 from dubio.storage import storable
@@ -28,15 +30,32 @@ _MIN_GAIN, _MIN_WEIGHT = 5e-4, 0.03
 _PRIOR_ROWS = 1.0
 _MIN_ESSENTIAL_WEIGHT = 0.1
 _STEPS = 150
+_CHECKED_ROWS, _MAX_ROUNDING = 200, 3e-6
+_CHECKED_PROBITS = torch.tensor([-1.0, 1.0], dtype=torch.float64)
 
 
 @storable("core.pool")
 @dataclass(frozen=True, eq=False)
 class Pool:
+    """`is_single` says that its networks and trees run in single precision, which is quicker."""
+
     members: list[Member]
     weights: list[float]
+    is_single: bool = False
+
+    def in_single_if_harmless(self, rows: Rows) -> Self:
+        """Rounding depends on a row's batch, so it must stay far below the spread of these rows."""
+        single = replace(self, is_single=True)
+        exact, rounded = self.predict(rows), single.predict(rows)
+        if isinstance(exact, RegressionPredictive) and isinstance(rounded, RegressionPredictive):
+            ends = [own.latent_quantiles(_CHECKED_PROBITS) for own in (exact, rounded)]
+            errors = (ends[0] - ends[1]) / ends[0].diff(dim=0)
+        else:
+            errors = moments(exact)[0] - moments(rounded)[0]
+        return single if errors.abs().max() < _MAX_ROUNDING else self
 
     def predict(self, rows: Rows) -> Predictive:
+        rows = replace(rows, x=rows.x.float()) if self.is_single else rows
         return pooled([member.predict(rows) for member in self.members], self.weights)
 
 
@@ -52,8 +71,10 @@ def trained(
     kept = [own for own, weight in zip(candidates, weights, strict=True) if weight]
     shares = [weight for weight in weights if weight]
     noise_shares = (own.noise_share for own in ranked if own in kept)
+    checked = problem.rows(rows[:: math.ceil(len(rows) / _CHECKED_ROWS)])
+    pool = Pool([own.member for own in kept], shares)
     return Trained(
-        Pool([own.member for own in kept], shares),
+        pool if not essential else pool.in_single_if_harmless(checked),
         rows,
         pooled([own.held_out for own in kept], shares),
         noise_share=next((share for share in noise_shares if share is not None), None),

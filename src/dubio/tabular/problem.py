@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Protocol, Self
 
 import torch
-from scipy import sparse
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.grid import Grid
 from dubio.likelihoods import Categorical, Likelihood, RegressionLikelihood
 from dubio.predictive import Predictive
@@ -80,7 +80,7 @@ class Rows:
         words, answers = self.words, self.answers
         if words is not None and other.words is not None:
             chosen = rows if isinstance(rows, slice) else rows.numpy()
-            words = sparse.vstack([words, other.words[chosen]], "csr")
+            words = scipy.sparse.vstack([words, other.words[chosen]], "csr")
         if answers is not None and other.answers is not None:
             answers = torch.cat([answers, other.answers[rows]])
         return type(self)(torch.cat([self.x, other.x[rows]]), words, answers)

@@ -80,7 +80,7 @@ def test_decide_gives_the_cheapest_label_however_the_costs_are_written(model):
     X, y = loans(5000, 1)
     chance = model.predict_proba(X)[:, 0]
     frame = pd.DataFrame([[0, 1], [10, 0]], ["good", "bad"], ["good", "bad"])
-    for costs in (COSTS, [[0, 10], [1, 0]], frame):
+    for costs in (COSTS, [[0, 10], [1, 0]], frame.to_dict("index")):
         assert ((model.decide(X, costs) == "bad") == (chance > 1 / 11)).all()
     decided, likeliest = (
         np.where(y == "bad", 10, 1) @ (own != y)
@@ -124,7 +124,7 @@ def test_the_command_line_covers_counts_and_explains(model, command):
     command(*["predict", "model", "new.csv", "-o", "out.csv", "--explain"])
     found = pd.read_csv("out.csv")
     np.testing.assert_allclose(
-        found.filter(like="loan_prob_good_").sum(axis=1), found.loan_prob_good, 1e-5
+        found.filter(like="loan_prob_bad_").sum(axis=1), found.loan_prob_bad, 1e-5
     )
     assert "for numbers" in command(*["predict", "model", "new.csv", "--above", "3"], fails=True)
 

@@ -92,3 +92,22 @@ def test_weekly_totals_of_forecasts_are_covered_and_wider_than_independent_days(
     variances = pd.Series(model.predict_dist(later).total).groupby(weeks.to_numpy()).sum()
     assert covers(totals, pd.Series(np.asarray(sales)).groupby(weeks.to_numpy()).sum()) > 0.8
     assert (widths(totals)[-5:] > 1.2 * 2 * 1.645 * variances[-5:] ** 0.5).all()
+
+
+def test_small_totals_of_claims_that_are_mostly_zero_are_covered():
+    rng = np.random.default_rng(0)
+    X = rng.random((7500, 1))
+    y = np.where(rng.random(7500) < 0.05 + 0.1 * X[:, 0], rng.lognormal(7, 1.3, 7500), 0)
+    model = dubio.Regressor().fit(X[:1500], y[:1500])
+    for size in (1, 2, 5, 10, 30):
+        totals = model.predict_total(X[1500:], by=np.arange(6000) // size)
+        assert 0.87 < covers(totals, y[1500:].reshape(-1, size).sum(1)) < 0.98
+
+
+def test_groups_are_read_as_the_model_reads_them(house_model):
+    rows = houses(60, seed=5)[0]
+    shouted = rows.assign(town=rows.town.mask(rows.index < 5, rows.town.str.upper()))
+    totals = house_model.predict_total(shouted, by=[shouted.town, np.zeros(60)])
+    np.testing.assert_allclose(totals, house_model.predict_total(rows, by="town"))
+    with pytest.raises(ValueError, match="in another order"):
+        house_model.predict_total(rows[::-1], by=rows.town)

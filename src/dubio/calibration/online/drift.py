@@ -16,7 +16,7 @@ from torch import Tensor
 from dubio.calibration.online.errors import LEAST_PROBABILITY, Answers, Errors, by_row
 from dubio.calibration.online.levels import Levels, Reading
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
-from dubio.predictive.families import Symmetric
+from dubio.predictive.families import LocationScale
 from dubio.storage import storable
 
 # The share of the way that a filter's variance moves toward one new squared error.
@@ -239,7 +239,7 @@ def corrected(predictive: Predictive, belief: Belief) -> Predictive:
         factor = factor + guessed
     mixture = predictive.mixture.adjusted(noise=factor.sqrt(), disagreement=factor.sqrt())
     family = mixture.components
-    assert isinstance(family, Symmetric)
+    assert isinstance(family, LocationScale)
     mixture = replace(mixture, components=replace(family, mean=family.mean + by_row(belief.mean)))
     added = by_row(belief.variance)
     moved = replace(predictive, mixture=mixture).with_epistemic_variance(added)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubio._base.arrays import TensorLike
-from dubio.calibration.conformal import MARGIN, Conformal, Kind
+from dubio.calibration.conformal import Conformal, Kind
 from dubio.calibration.online.thresholds import TrackedThresholds, tracked_levels
 from dubio.calibration.scores import SIDES, by_side, likelier
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
@@ -38,13 +38,15 @@ class Misses:
     counts: Tensor
 
     @classmethod
-    def of(cls, tracked: TrackedThresholds, predictive: Predictive, y: TensorLike) -> Self:
+    def of(cls, conformal: Conformal, predictive: Predictive, y: TensorLike) -> Self:
+        tracked, margin = conformal.tracked, conformal.margin
+        assert tracked is not None
         new = Conformal.fit(predictive, y)
         if isinstance(predictive, ClassPredictive):
             assert new.positions is not None
-            return cls._of_sets(tracked, predictive, new.scores, new.positions)
+            return cls._of_sets(tracked, predictive, new.scores - margin, new.positions)
         assert isinstance(predictive, RegressionPredictive)
-        return cls._of_intervals(tracked, predictive, new.scores)
+        return cls._of_intervals(tracked, predictive, new.scores - margin)
 
     @classmethod
     def _of_sets(
@@ -56,7 +58,7 @@ class Misses:
     ) -> Self:
         """Each row counts for all classes, and for its own."""
         kinds = torch.stack([torch.zeros_like(positions), positions + 1], 1)
-        missed = scores[:, None] > tracked.in_use[:, kinds].clamp(min=0) + MARGIN
+        missed = scores[:, None] > tracked.in_use[:, kinds].clamp(min=0)
         if predictive.is_guess is not None:
             is_likely = (
                 likelier(predictive).gather(1, positions[:, None]) < tracked.levels[:, None, None]
@@ -73,7 +75,7 @@ class Misses:
         """Limits are `[levels, N, targets, sides]`."""
         scores = by_side(scores).reshape(len(scores), -1, len(SIDES))
         limits = tracked.in_use[:, None].unflatten(-1, (-1, len(SIDES)))
-        limits = limits.maximum(scores.new_tensor([0, -math.inf, -math.inf])) + MARGIN
+        limits = limits.maximum(scores.new_tensor([0, -math.inf, -math.inf]))
         if predictive.guessed_share is not None:
             guessed, levels = predictive.guessed_share.reshape(len(scores), -1, 1), tracked.levels
             nominal = torch.special.ndtri(torch.stack([(1 + levels) / 2, levels, levels], 1))

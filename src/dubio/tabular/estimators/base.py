@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,17 +14,17 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from dubio import storage
-from dubio._base.arrays import Booleans, Labels, TensorLike
+from dubio._base.arrays import Booleans, TensorLike
 from dubio._base.checks import as_tensor
 from dubio._base.output import PathLike
 from dubio.files.cells import Dialect
-from dubio.files.table import Table, TableLike, as_table, spelled_as
-from dubio.tabular.features.columns import Ignored
+from dubio.files.table import Table, TableLike
+from dubio.tabular.answering.facts import in_brief
+from dubio.tabular.answering.table_model import State, TableModel
 from dubio.tabular.features.encoder import Encoder
 
 # Columns, by name or by position.
 ColumnChoice = str | Iterable[str | int] | None
-_Fitted = TypeVar("_Fitted", bound=Any)
 
 
 @storage.storable("saved_estimator")
@@ -41,12 +40,9 @@ class SavedEstimator:
         return estimator
 
 
-class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc]
-    """`fitted_` holds everything that `fit` learns, the `encoder` and `targets` among it."""
-
+class TableEstimator(TableModel[State], BaseEstimator, ABC):  # type: ignore[misc]
     categorical: ColumnChoice
     dialect: Dialect | None
-    fitted_: _Fitted
 
     @abstractmethod
     def _read_outcomes(self, y: TableLike) -> pd.DataFrame:
@@ -76,36 +72,16 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
     @abstractmethod
     def _holds_rows_unasked(self) -> bool: ...
 
-    @property
-    def columns_(self) -> dict[str, str]:
-        """How each input column is read."""
-        return {column.name: column.describe() for column in self._fitted().encoder.columns}
-
-    @property
-    def rows_(self) -> dict[str, int]:
-        """How many rows were used, left out, and scored while held out."""
-        return dict(self._fitted().rows)
-
-    @property
-    def target_names_(self) -> list[str]:
-        return list(self._fitted().targets.names)
-
-    @property
-    def n_features_in_(self) -> int:
-        return len(self._fitted().encoder.columns)
-
-    @property
-    def feature_names_in_(self) -> Labels:
-        if not self._fitted().encoder.named:
-            raise AttributeError("the model was fitted on columns without names")
-        return np.array(list(self.columns_), dtype=object)
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        options = super().__repr__(N_CHAR_MAX)
+        return f"{options}  # {in_brief(self.fitted_)}" if "fitted_" in vars(self) else options
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
 
-    def _fitted(self) -> _Fitted:
+    def _fitted(self) -> State:
         if "fitted_" not in vars(self):
             check_is_fitted(self)
         return self.fitted_
@@ -145,36 +121,3 @@ class TableEstimator(BaseEstimator, ABC, Generic[_Fitted]):  # type: ignore[misc
             )
         relative = weight[kept] / weight[kept].sum() * kept.sum()
         return kept, outcomes if kept.all() else outcomes[kept], as_tensor(relative).float()
-
-    def read_cells(self, X: TableLike) -> Tensor:
-        """Each column as numbers or codes, before scaling."""
-        return self._fitted().encoder.read(self._matched(as_table(X)))
-
-    def _also_needed(self) -> list[str]:
-        """Columns that the encoder ignores, but that a prediction needs."""
-        return []
-
-    def _matched(self, table: Table) -> Table:
-        """With its columns named as they were in training."""
-        encoder: Encoder = self._fitted().encoder
-        frame = table.frame
-        names = [column.name for column in encoder.columns]
-        if table.named and encoder.named:
-            present = set(frame.columns.tolist())
-            needed = [column.name for column in encoder.columns if not isinstance(column, Ignored)]
-            needed += self._also_needed()
-            if absent := [name for name in needed if name not in present]:
-                others = frame.columns.difference(names, sort=False)
-                others = others if len(others) else frame.columns
-                spellings = {
-                    spelled_as(name, others, "the table", table.hint): name for name in absent
-                }
-                frame = frame.rename(columns=spellings)
-        elif frame.shape[1] != len(names):
-            raise ValueError(
-                f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{len(names)} features as input"
-            )
-        else:
-            frame = frame.set_axis(pd.Index(names, dtype=object), axis=1)
-        return table.holding(frame)

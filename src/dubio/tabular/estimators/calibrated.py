@@ -1,5 +1,6 @@
 """What `Regressor` and `Classifier` share: cross-fitting and calibration."""
 
+import copy
 from abc import abstractmethod
 from dataclasses import replace
 from time import monotonic
@@ -23,7 +24,9 @@ from dubio.evaluation.scores import Outcomes
 from dubio.files.table import Table, TableLike
 from dubio.predictive import Predictive, RegressionPredictive
 from dubio.predictive.joining import joined
-from dubio.tabular.estimators.predicting import PredictingEstimator
+from dubio.tabular.answering.predictor import Predictor
+from dubio.tabular.compact.distilling import compacted
+from dubio.tabular.estimators.base import TableEstimator
 from dubio.tabular.fitting import updating
 from dubio.tabular.fitting.fitted import Fitted, Targets
 from dubio.tabular.fitting.inputs import Inputs
@@ -41,7 +44,7 @@ Seed = int | np.random.RandomState | None
 _TRAINING_SHARE = 0.9
 
 
-class CalibratedEstimator(PredictingEstimator[Targets]):
+class CalibratedEstimator(Predictor[Targets], TableEstimator[Fitted[Targets]]):
     method: str
     device: torch.device | str
     time_limit: float | None
@@ -177,6 +180,22 @@ class CalibratedEstimator(PredictingEstimator[Targets]):
     ) -> Fitted[Targets]:
         conformal = Conformal.fit(predictive, y, weight, groups).unlinked()
         return fitted.in_both_models(lambda own: replace(own, conformal=conformal))
+
+    def compact(self, X: TableLike) -> Self:
+        """A new estimator with the same interface, whose one small network predicts far faster.
+
+        It is taught this model's answers about rows like `X`, such as the training rows, and about
+        rows beyond them or with gaps. No outcomes are needed. `fidelity_` says how closely it
+        follows, on rows of `X` that it was not taught. This model is left as it is.
+        """
+        fitted, table = self._fitted(), self._matched(self._table(X)[0])
+        with private_randomness(self._seed()), torch.no_grad():
+            student = compacted(fitted, table, self.read_inputs)
+        twin = copy.copy(self)
+        twin.fitted_, twin.estimator = student, None
+        if fitted.given is not None:
+            del twin.estimator_
+        return twin
 
     def update(self, X: TableLike, y: TableLike) -> Self:
         """Learn from outcomes that have arrived, without training again.

@@ -178,8 +178,7 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
 
         Args:
             costs: `costs[true][decided]`, as a dict of dicts by label, in which a right decision
-                may be left out; or as a matrix in the order of `classes_`; or as a DataFrame with
-                a row for each true label.
+                may be left out; or as a matrix in the order of `classes_`.
             referral_cost: The cost of handing a row to a person. With None, every row is decided.
         """
         if isinstance(self._fitted(), FittedLabels):

@@ -17,7 +17,7 @@ from dubio.evaluation.constant import Constant
 from dubio.evaluation.expectation import expected_scores
 from dubio.evaluation.profile import ProfiledColumn
 from dubio.evaluation.scores import Assessment, Outcomes, overall_scores
-from dubio.files.table import Table, TableLike, as_table, spelled_as
+from dubio.files.table import Table, TableLike, as_table, check_same_order, spelled_as
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
 from dubio.tabular.explaining.explanation import cost_of_a_row
@@ -53,6 +53,7 @@ def evaluate(
     _check_one_target(model)
     table, outcomes = as_table(X), None
     if y is not None:
+        check_same_order(X, y, "y")
         kept, outcomes = model.read_outcomes(len(table.frame), y)
         table = table.holding(table.frame[kept])
     if table.frame.empty:

@@ -12,6 +12,7 @@ from dubio._base.checks import as_matrix, listed, readable
 from dubio._base.chunks import chunk_slices
 from dubio.evaluation.scores import moments
 from dubio.files.table import Table
+from dubio.predictive.labels import zeros_and_ones
 from dubio.tabular.explaining.mixing import INDEX, Players
 from dubio.tabular.explaining.shapley import coalitions, shapley_values
 from dubio.tabular.fitting.fitted import Fitted, Targets
@@ -70,7 +71,7 @@ def explained(
     """`table` has training's names for its columns, and `read` gives a table's inputs."""
     players = Players.of(fitted)
     rows, usual = read(table), read(Table(typical, named=table.named))
-    place, target = _place_of(fitted, rows, target)
+    place, target = _place_of(fitted, target)
     members = coalitions(len(players.names))
     both = torch.cat([members, ~members])
     matters = players.differ(rows, usual) | (fitted.given is not None)
@@ -86,7 +87,9 @@ def explained(
     names = [column.name for column in fitted.encoder.columns]
     names += [INDEX] if INDEX in players.names else []
     frames = [
-        pd.DataFrame(part.numpy(), index, players.names).reindex(columns=names, fill_value=0.0)
+        pd.DataFrame(part.numpy() + 0.0, index, players.names).reindex(
+            columns=names, fill_value=0.0
+        )
         for part in torch.cat(found).unbind(1)
     ]
     baseline = pd.Series(_answers(fitted, usual, place)[0].numpy(), PARTS)
@@ -103,7 +106,7 @@ def _answers(fitted: Fitted[Targets], inputs: Inputs, place: int) -> Tensor:
     return torch.stack([prediction, aleatoric, epistemic, fitted.novelty_of(inputs)], 1)
 
 
-def _place_of(fitted: Fitted[Targets], rows: Inputs, target: Hashable) -> tuple[int, Hashable]:
+def _place_of(fitted: Fitted[Targets], target: Hashable) -> tuple[int, Hashable]:
     targets: Targets = fitted.targets
     known: list[Hashable] = [
         *(targets.labels if isinstance(targets, ClassTarget) else targets.names)
@@ -115,9 +118,17 @@ def _place_of(fitted: Fitted[Targets], rows: Inputs, target: Hashable) -> tuple[
         place = spelled[0]
     elif not isinstance(targets, ClassTarget) or isinstance(fitted, FittedLabels):
         place = 0
-    elif len(known) == 2 or not len(rows):
-        place = len(known) - 1
     else:
-        probs = moments(fitted.predict(rows[slice(_ROWS_AT_ONCE)]))[0]
-        place = int(np.bincount(probs.argmax(1)).argmax())
+        place = _default_class(known, fitted.conformal.positions)
     return place, known[place]
+
+
+def _default_class(labels: list[Hashable], held_out: Tensor | None) -> int:
+    assert held_out is not None
+    counts = held_out.bincount(minlength=len(labels))
+    if len(labels) > 2:
+        return int(counts.argmax())
+    try:
+        return int(zeros_and_ones(np.array(labels, dtype=str)).argmax())
+    except ValueError:
+        return int(counts.argmin())

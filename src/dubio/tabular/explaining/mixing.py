@@ -8,10 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio.evaluation.profile import Profile
 from dubio.files.table import Table
 from dubio.tabular.features.columns import Category, Column, Date, Ignored, Number, Text
-from dubio.tabular.features.words import Sparse
 from dubio.tabular.fitting.fitted import Fitted, Targets
 from dubio.tabular.fitting.inputs import Inputs
 from dubio.tabular.targets.classes import ClassTarget
@@ -92,7 +92,7 @@ class Players:
         if rows.stamps is not None and typical.stamps is not None:
             stamps = mix(rows.stamps, typical.stamps, self.of_stamps)
         if rows.words is not None:  # The typical text has no words.
-            words = Sparse(rows.words[np.arange(len(rows)).repeat(len(members))])
+            words = scipy.sparse.csr_array(rows.words[np.arange(len(rows)).repeat(len(members))])
             coalition = np.arange(len(cells)).repeat(np.diff(words.indptr)) % len(members)
             words.data *= members.numpy()[coalition, self.of_words.numpy()[words.indices]]
         return Inputs(cells, words, stamps=stamps)

@@ -7,14 +7,14 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.checks import as_tensor
 from dubio._base.privacy import MIN_ROWS
 from dubio.storage import storable
 
-Sparse: TypeAlias = sparse.csr_array
+Sparse: TypeAlias = Any  # SciPy's csr_array, which has no type stubs.
 
 _MAX_TERMS = 20_000
 # A sparse matrix with more columns is summarised for the networks and trees, in a few components.
@@ -49,8 +49,8 @@ class Vocabulary:
 
     def __call__(self, frame: pd.DataFrame) -> Sparse:
         if frame.empty:
-            return Sparse((0, len(self.terms)))
-        return Sparse(self._vectoriser.transform(_texts(frame[self.name])))
+            return scipy.sparse.csr_array((0, len(self.terms)))
+        return scipy.sparse.csr_array(self._vectoriser.transform(_texts(frame[self.name])))
 
 
 _READING = {"token_pattern": r"\w+", "ngram_range": (1, 2), "sublinear_tf": True}
@@ -58,7 +58,7 @@ _READING = {"token_pattern": r"\w+", "ngram_range": (1, 2), "sublinear_tf": True
 
 def words_of(frame: pd.DataFrame, vocabularies: list[Vocabulary]) -> Sparse | None:
     parts = [vocabulary(frame) for vocabulary in vocabularies]
-    return sparse.hstack(parts, "csr") if parts else None
+    return scipy.sparse.hstack(parts, "csr") if parts else None
 
 
 def _texts(values: pd.Series) -> list[str]:
@@ -99,7 +99,7 @@ class SparseColumns:
 
 
 def as_sparse(X: object) -> Sparse:
-    matrix = Sparse(X, dtype=float)
+    matrix = scipy.sparse.csr_array(X, dtype=float)
     if not np.isfinite(matrix.data).all():
         raise ValueError("a wide sparse matrix may hold no NaN or infinity")
     return matrix

@@ -48,6 +48,30 @@ class Forecast(Generic[Targets]):
     model: "Fitted[Targets]"
 
 
+@dataclass(frozen=True, eq=False)
+class Informed:
+    """What a model `believed` of some rows, and the `loss` of signal that it has yet to allow for.
+
+    A network's noise beyond the data is a guess, so the rows that are `beyond` the range also have
+    an answer `at_edge`, whose noise stands in.
+    """
+
+    believed: Predictive
+    loss: Tensor
+    end_loss: Tensor
+    at_edge: Predictive | None = None
+    beyond: Tensor | slice | None = None
+
+    def widened(self, ignorance: Ignorance | None) -> Predictive:
+        own = self.believed
+        if ignorance is not None:
+            own = ignorance.added_to(own, self.loss, self.end_loss)
+        if isinstance(self.at_edge, RegressionPredictive) and self.beyond is not None:
+            assert isinstance(own, RegressionPredictive)
+            return own.with_noise_of(self.at_edge, self.beyond)
+        return own
+
+
 @storable("fitted")
 @dataclass(frozen=True, eq=False)
 class Fitted(Generic[Targets]):
@@ -91,6 +115,11 @@ class Fitted(Generic[Targets]):
         if self.forecast is None:
             return self.conformal
         return WithForecasts.of(self.conformal, self.forecast.model.conformal)
+
+    @property
+    def row_counts(self) -> dict[str, int]:
+        n_updated = self.n_updated + (self.forecast.model.n_updated if self.forecast else 0)
+        return self.rows | ({"updated": n_updated} if n_updated else {})
 
     @property
     def reads_words(self) -> bool:
@@ -159,31 +188,32 @@ class Fitted(Generic[Targets]):
 
     def unmoved(self, inputs: Inputs) -> Predictive:
         """The answer before any drift."""
-        cells, words, answers = inputs.cells, inputs.words, inputs.answers
-        ignorance = self.ignorance
+        return self.informed(inputs).widened(self.ignorance)
+
+    def informed(self, inputs: Inputs) -> Informed:
+        cells, ignorance = inputs.cells, self.ignorance
+        loss = torch.zeros_like(cells[:, 0])
         if ignorance is None:
-            return self.believed(Rows(self.encoder.encode(cells), words, answers))
-        loss: Tensor | float = 0.0
+            rows = Rows(self.encoder.encode(cells), inputs.words, inputs.answers)
+            return Informed(self.believed(rows), loss, loss)
         if (lost_cells := ignorance.lost_cells) is not None:
             values = cells[:, lost_cells.cells]
-            if needed_for_any(lost := lost_cells.find(values)):
-                cells = self.encoder.with_leads(cells, lost_cells.filling.filled(values, lost))
-                loss = lost_cells.loss(lost)
-        x = self.encoder.encode(cells)
-        inside, end_loss = ignorance.within_range(x)
+            lost = lost_cells.find(values)
+            if needed_for_any(lost):
+                some = rows_where(lost.any(1))
+                values[some] = lost_cells.filling.filled(values[some], lost[some])
+                cells = self.encoder.with_leads(cells, values)
+                loss[some] = lost_cells.loss(lost[some])
+        rows = Rows(self.encoder.encode(cells), inputs.words, inputs.answers)
+        inside, end_loss = ignorance.within_range(rows.x)
         distance = self.novelty.distance(self.layout.coordinates(inside))
-        total = loss + end_loss + ignorance.distance_loss(distance)
-        rows, is_beyond = Rows(x, words, answers), ((x - inside).abs() > 0).any(1)
-        if self.targets.head.classifies or not needed_for_any(is_beyond):
-            return ignorance.added_to(self.believed(rows), total, end_loss)
-        # A network's noise beyond the data is a guess, so that at the data's edge stands in.
-        beyond = rows_where(is_beyond)
+        loss = loss + end_loss + ignorance.distance_loss(distance)
+        if self.targets.head.classifies or not needed_for_any(end_loss > 0):
+            return Informed(self.believed(rows), loss, end_loss)
+        beyond = rows_where(end_loss > 0)
         both = self.believed(rows.followed_by(replace(rows, x=inside), beyond))
-        assert isinstance(both, RegressionPredictive)
-        own, at_edge = both[: x.shape[0]], both[x.shape[0] :]
-        wider = ignorance.added_to(own, total, end_loss)
-        assert isinstance(wider, RegressionPredictive)
-        return wider.with_noise_of(at_edge, beyond)
+        n_rows = cells.shape[0]
+        return Informed(both[:n_rows], loss, end_loss, both[n_rows:], beyond)
 
     def believed(self, rows: Rows) -> Predictive:
         """The calibrated answer, as if the rows were like the training rows."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from scipy import sparse
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio.tabular.features.words import Sparse
 
 
@@ -46,4 +46,4 @@ class Inputs:
 
 
 def _stacked(parts: list[Any]) -> Any:
-    return torch.cat(parts) if isinstance(parts[0], Tensor) else sparse.vstack(parts, "csr")
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else scipy.sparse.vstack(parts, "csr")

@@ -7,9 +7,9 @@ from typing import Generic, Self
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.arrays import Booleans
 from dubio.evaluation.profile import Profile
 from dubio.files.table import Table, TableLike, as_table
@@ -115,7 +115,7 @@ class TrainingSet(Generic[Targets]):
 
 def table_of(X: TableLike) -> tuple[Table, SparseColumns | None, Sparse | None]:
     """A wide sparse matrix becomes a table that summarises it, and its words."""
-    if not sparse.issparse(X) or np.shape(X)[-1] <= MAX_DENSE_COLUMNS:  # type: ignore[arg-type]
+    if not scipy.is_sparse(X) or np.shape(X)[-1] <= MAX_DENSE_COLUMNS:  # type: ignore[arg-type]
         return as_table(X), None, None
     matrix = as_sparse(X)
     wide = SparseColumns.fit(matrix)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from dubio._base.chunks import chunk_slices
+from dubio.calibration.conformal import Conformal
 from dubio.calibration.online import banks
 from dubio.calibration.online.drift import corrected
 from dubio.calibration.online.errors import Errors, latent_outcomes
 from dubio.calibration.online.misses import Misses, tracking
 from dubio.calibration.online.seen import SeenRows
-from dubio.calibration.online.thresholds import TrackedThresholds
 from dubio.calibration.overlap import labelled_hashes, row_hashes
 from dubio.evaluation.scores import Outcomes
 from dubio.predictive import ClassPredictive, RegressionPredictive
@@ -71,7 +71,7 @@ def _updated(model: Fitted[Targets], inputs: Inputs, y: Outcomes) -> Fitted[Targ
     conformal = tracking(model.conformal, head.size if head.classifies else None)
     assert conformal.tracked is not None
     chunks = chunk_slices(inputs.cells, _CHUNK_ROWS)
-    judged = [_judged(model, conformal.tracked, inputs[rows], y[rows]) for rows in chunks]
+    judged = [_judged(model, conformal, inputs[rows], y[rows]) for rows in chunks]
     errors = Errors.joined([own for own, _ in judged])
     misses = reduce(operator.add, (own for _, own in judged))
     n_updated, lead = model.n_updated + len(errors), model.lead
@@ -94,13 +94,13 @@ def _updated(model: Fitted[Targets], inputs: Inputs, y: Outcomes) -> Fitted[Targ
 
 
 def _judged(
-    model: Fitted[Targets], tracked: TrackedThresholds, inputs: Inputs, y: Outcomes
+    model: Fitted[Targets], conformal: Conformal, inputs: Inputs, y: Outcomes
 ) -> tuple[Errors, Misses]:
     issued = model.unmoved(inputs)
     answers = model.answers(issued, inputs)
     if model.drift is not None:
         issued = corrected(issued, model.drift.belief(answers))
-    misses = Misses.of(tracked, issued, y)
+    misses = Misses.of(conformal, issued, y)
     if isinstance(issued, ClassPredictive):
         return Errors.of_classes(answers, issued.positions(y)), misses
     assert isinstance(issued, RegressionPredictive)

@@ -5,10 +5,12 @@ each cell that the model cannot use, for lying beyond a column's range, and for 
 every training row. Rows like the training rows lose none.
 """
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dubio._base.chunks import needed_for_any
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
@@ -38,11 +40,13 @@ class LostCells:
         is_wild = (values < self.limits[0]) | (values > self.limits[1])
         return is_wild | (values.isnan() & self.needs_value)
 
-    def loss(self, lost: Tensor) -> Tensor:
-        unknown = lost.double()
+    def alone(self, lost: Tensor) -> Tensor:
+        """The loss if no cell would have stood in for another."""
         # onnxruntime mixes up rows in the product of a transposed matrix with a vector.
-        own = (unknown * self.own_loss).sum(1)
-        return own + self.filling.variance_left(self.slopes, unknown)
+        return (lost.double() * self.own_loss).sum(1)
+
+    def loss(self, lost: Tensor) -> Tensor:
+        return self.alone(lost) + self.filling.variance_left(self.slopes, lost.double())
 
 
 @storable("ignorance")
@@ -68,11 +72,24 @@ class Ignorance:
 
     def within_range(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The rows drawn in to the ends, and the loss for having been beyond them."""
-        numbers, rest = x[:, : self.ends.shape[1]], x[:, self.ends.shape[1] :]
-        beyond = torch.cat([self.ends[0] - numbers, numbers - self.ends[1]], 1)
-        inside = numbers.clamp(self.ends[0], self.ends[1])
-        loss = (beyond.where(beyond > 0, 0).square() * self.end_loss).sum(1)
-        return (torch.cat([inside, rest], 1) if rest.shape[1] else inside), loss
+        low, high, low_loss, high_loss = self._for_all_inputs(x.shape[1])
+        inside = x.clamp(low, high)
+        beyond = (x - inside).nan_to_num(0.0)
+        return inside, (beyond.square() * high_loss.where(beyond > 0, low_loss)).sum(1)
+
+    def _for_all_inputs(self, width: int) -> list[Tensor]:
+        """The ends and their losses. Codes, which come last, have none."""
+        if width not in self._padded:
+            gap = (0, width - self.ends.shape[1])
+            parts = zip(
+                [*self.ends, *self.end_loss.view(2, -1)], (-math.inf, math.inf, 0, 0), strict=True
+            )
+            self._padded[width] = [functional.pad(own, gap, value=fill) for own, fill in parts]
+        return self._padded[width]
+
+    @cached_property
+    def _padded(self) -> dict[int, list[Tensor]]:
+        return {}
 
     def distance_loss(self, distance: Tensor) -> Tensor:
         """It rises from the edge of the usual distances toward the whole signal."""
@@ -95,6 +112,11 @@ class Ignorance:
         weight = (moved * (1 + 3 * moved) / 4)[:, None]
         probs = predictive.logits.softmax(-1) * (1 - weight) + self.shares * weight
         logits = probs.log().where(weight > 0, predictive.logits)
-        unexplained = lost * self.signal
-        is_guess = unexplained >= self.guess_from
-        return replace(predictive, logits=logits, unexplained=unexplained, is_guess=is_guess)
+        guessed = lost * self.signal
+        return replace(
+            predictive,
+            logits=logits,
+            unexplained=guessed + (0 if predictive.unexplained is None else predictive.unexplained),
+            is_guess=guessed >= self.guess_from,
+            guessed=guessed,
+        )

@@ -42,7 +42,7 @@ class Anchored:
         return cls(head, fit.final.network, input_scale), in_order.as_if_whole(head)
 
     def around(self, answers: Tensor, x: Tensor) -> Predictive:
-        outputs = self.network(torch.cat([x, answers * self.input_scale], 1))
+        outputs = self.network(torch.cat([x, (answers * self.input_scale).to(x)], 1))
         return self.head.likelihood.predictive(outputs)
 
 

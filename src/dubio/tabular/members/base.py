@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dubio.predictive import Predictive
 from dubio.storage import storable
+from dubio.tabular.networks.ensemble import Ensemble
 from dubio.tabular.problem import Core, Rows
 
 
@@ -39,4 +40,5 @@ class CoreMember:
     core: Core
 
     def predict(self, rows: Rows) -> Predictive:
-        return self.core.predict(rows.x)
+        is_plain = isinstance(self.core, Ensemble) and self.core.neighbourhood is None
+        return self.core.predict(rows.x if is_plain else rows.x.double())

@@ -10,7 +10,7 @@ from dubio._base.chunks import chunk_slices
 from dubio.storage import storable
 from dubio.tabular.problem import Rows
 
-_CELLS_PER_PASS = 1 << 19
+_CELLS_PER_PASS = 1 << 18
 
 
 @storable("forest")
@@ -39,18 +39,30 @@ class Forest:
             raise ValueError("a forest's questions do not match its leaves or inputs")
 
     @cached_property
-    def _leaves(self) -> Tensor:
-        return self.leaves.double()
+    def _by_precision(self) -> dict[torch.dtype, tuple[Tensor, Tensor, Tensor]]:
+        """The imputation, the thresholds, and every tree's leaves in one row for each output."""
+        parts = self.imputation, self.thresholds[:, None], self.leaves.flatten(1)
+        return {
+            own: (parts[0].to(own), parts[1].to(own), parts[2].to(own))
+            for own in (torch.float32, torch.float64)
+        }
+
+    @cached_property
+    def _first_leaves(self) -> Tensor:
+        return torch.arange(self.leaves.shape[1], dtype=torch.int32)[:, None] * self.leaves.shape[2]
 
     def __call__(self, rows: Rows) -> Tensor:
         """`[N, outputs]`."""
-        x = torch.where(rows.x.isnan(), self.imputation, rows.x)
-        size = max(_CELLS_PER_PASS // self.leaves.shape[:2].numel(), 256)
-        return torch.cat([self._sums(x[own].T) for own in chunk_slices(x, size)]) + self.bias
+        imputation, thresholds, leaves = self._by_precision[rows.x.dtype]
+        columns = torch.where(rows.x.isnan(), imputation, rows.x).T.contiguous()
+        size = max(_CELLS_PER_PASS // self.leaves.shape[1], 256)
+        parts = (columns[:, own] for own in chunk_slices(columns, size, axis=1))
+        return torch.cat([self._sums(own, thresholds, leaves) for own in parts]) + self.bias
 
-    def _sums(self, columns: Tensor) -> Tensor:
-        answers = (columns.index_select(0, self.inputs) > self.thresholds[:, None]).to(torch.uint8)
+    def _sums(self, columns: Tensor, thresholds: Tensor, leaves: Tensor) -> Tensor:
+        answers = (columns.index_select(0, self.inputs) > thresholds).to(torch.uint8)
         leaf = answers.index_select(0, self.questions[-1])
         for level in reversed(range(len(self.questions) - 1)):
             leaf = leaf + leaf + answers.index_select(0, self.questions[level])
-        return self._leaves.gather(2, leaf.long().expand(len(self.bias), -1, -1)).sum(1).T
+        places = (leaf.int() + self._first_leaves).flatten()
+        return torch.stack([own.index_select(0, places).view_as(leaf).sum(0) for own in leaves], 1)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.checks import as_tensor
 from dubio.storage import storable
 from dubio.tabular.members import points
@@ -34,7 +34,7 @@ class Linear:
     imputation: Tensor
 
     def __call__(self, rows: Rows) -> Tensor:
-        plain = rows.x[:, : len(self.weights)]
+        plain = rows.x[:, : len(self.weights)].double()
         answers = torch.where(plain.isnan(), self.imputation, plain) @ self.weights + self.bias
         if self.word_weights is None:
             return answers
@@ -85,7 +85,7 @@ def _fitted(problem: Problem, fold: int, variance: float) -> Linear:
     design = torch.where(plain.isnan(), imputation, plain).numpy()
     scale = 1.0 if own.words is None else _BESIDE_WORDS
     if own.words is not None:
-        design = sparse.hstack([sparse.csr_array(scale * design), own.words], "csr")
+        design = scipy.sparse.hstack([scipy.sparse.csr_array(scale * design), own.words], "csr")
     if problem.head.classifies:
         model, y = LogisticRegression(C=variance, max_iter=_MAX_ITERATIONS), problem.y
     else:

@@ -179,7 +179,7 @@ class TableNetwork(Stacked):
 @storable("frozen_network")
 @dataclass(frozen=True, eq=False)
 class FrozenNetwork:
-    """A trained `TableNetwork`. It runs in float64, so that no answer depends on its batch."""
+    """A trained `TableNetwork`. It runs in the precision of its inputs."""
 
     layout: Layout
     architecture: Architecture
@@ -206,9 +206,13 @@ class FrozenNetwork:
     def module(self) -> TableNetwork:
         return self.thawed().double().eval().requires_grad_(False)
 
+    @cached_property
+    def single(self) -> TableNetwork:
+        return self.thawed().eval().requires_grad_(False)
+
     def __call__(self, x: Tensor) -> Tensor:
         """`[opinions, N, outputs]`."""
-        run = self.module.forward
+        run = (self.single if x.dtype == torch.float32 else self.module).forward
         if self.architecture.layers != "plain":
             run = Model(self.module, Categorical(), draws=self.architecture.draws).opinions()  # type: ignore[assignment]
         return torch.cat([run(x[rows]) for rows in chunk_slices(x, PASS_ROWS)], 1)

@@ -9,13 +9,16 @@ import pandas as pd
 from dubio._base.arrays import Floats, TensorLike
 from dubio._base.checks import as_array, listed
 
-Costs: TypeAlias = Mapping[Hashable, Mapping[Hashable, float]] | pd.DataFrame | TensorLike
+Costs: TypeAlias = Mapping[Hashable, Mapping[Hashable, float]] | TensorLike
 
 
 def cost_matrix(costs: Costs, labels: Sequence[Hashable]) -> Floats:
     """With a row for each true label, and a column for each decided one."""
     if isinstance(costs, pd.DataFrame):
-        costs = costs.to_dict("index")
+        raise TypeError(
+            "a DataFrame of costs can be read either way round; pass costs.to_dict('index') if "
+            "its rows are the true labels, or costs.to_dict() if its columns are"
+        )
     if not isinstance(costs, Mapping):
         return as_array(costs)
     if not all(isinstance(row, Mapping) for row in costs.values()):

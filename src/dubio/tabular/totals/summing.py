@@ -5,6 +5,7 @@ source of shared error gives rows a loading and a key. Rows with one key err tog
 loadings add before they are squared.
 """
 
+import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -12,10 +13,10 @@ from functools import reduce
 from typing import Self
 
 import numpy as np
-import scipy
 import torch
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.checks import as_matrix, as_tensor
 from dubio._base.chunks import chunk_slices
 from dubio.calibration.online.drift import Part, corrected
@@ -27,6 +28,8 @@ from dubio.tabular.fitting.labels import FittedLabels
 from dubio.tabular.totals.record import sums_by
 
 _CHUNK_ROWS = 4096
+_ROUNDING = 1e-6
+_MAX_LEAST_SHARE = 0.1
 _NODES, _WEIGHTS = (torch.tensor(own) for own in np.polynomial.hermite_e.hermegauss(7))
 
 
@@ -35,7 +38,8 @@ class _Rows:
     """`[N, D]`, with two `ends` of each row's own interval in standard deviations from its mean.
 
     The shares are of the variance: ignorance near the training rows, and that `guessed` for rows
-    unlike them. The `drift` has a share for each of its parts.
+    unlike them. The `drift` has a share for each of its parts. `log_at_bounds` has the log
+    probabilities of lying on the lower and on the upper bound.
     """
 
     mean: Tensor
@@ -45,6 +49,7 @@ class _Rows:
     epistemic_share: Tensor
     guessed_share: Tensor
     drift: Tensor
+    log_at_bounds: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +67,7 @@ class _Sums:
     fourths: Tensor
     weighted_skew: Tensor
     weighted_ends: Tensor
+    log_at_bounds: Tensor
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*(vars(self)[f.name] + vars(other)[f.name] for f in fields(self)))
@@ -86,11 +92,28 @@ def summed(
     degrees = max(fitted.shared.n_units - 1, 1) if fitted.shared else np.inf
     ends: Tensor = _ends(sums, level, degrees, has_own_ends=not fitted.targets.head.classifies)
     target_map = fitted.targets.target_map
-    lower, upper, whole = target_map.lower, target_map.upper, target_map.whole
+    lower, upper = target_map.lower, target_map.upper
+    whole: Tensor = target_map.whole
     if fitted.targets.head.classifies:
         lower, upper, whole = torch.zeros(()), torch.ones(()), torch.tensor(True)
-    ends = ends.round().where(whole, ends).clamp(sums.n_rows * lower, sums.n_rows * upper)
-    return torch.stack([sums.mean, *ends], -1)
+    bounds: Tensor = torch.stack([sums.n_rows * lower, sums.n_rows * upper])
+    ends = _toward_bounds(ends.clamp(*bounds), bounds, sums, level)
+    return torch.stack([sums.mean, *ends.round().where(whole, ends).clamp(*bounds)], -1) + 0.0
+
+
+def _toward_bounds(ends: Tensor, bounds: Tensor, sums: _Sums, level: float) -> Tensor:
+    """Three moments miss a pile at a bound, such as that of a few claims which are all zero."""
+    tail, std = (1 - level) / 2, (sums.variance + sums.local + sums.broad).sqrt()
+    room = (sums.mean - bounds).abs().nan_to_num(posinf=0.0)
+    shape = (room / std).square().clamp(min=1e-9)
+    near = room * as_tensor(scipy.stats.gamma.ppf(tail, shape.numpy())) / shape
+    distances = (ends - bounds).abs()
+    # One row keeps its own interval.
+    distances = distances.minimum(near).where((sums.n_rows > 1) & (room > 0), distances)
+    is_at_bound = (sums.log_at_bounds.movedim(-1, 0) >= math.log(tail)) & (sums.n_rows > 1)
+    distances = distances.masked_fill(is_at_bound | (distances < _ROUNDING * std), 0)
+    moved = bounds + distances * ends.new_tensor([1, -1])[:, None, None]
+    return moved.where(bounds.isfinite(), ends)
 
 
 def _ends(sums: _Sums, level: float, degrees: float, *, has_own_ends: bool) -> Tensor:
@@ -164,6 +187,7 @@ def _sums(
         fourths=total(variance.square()),
         weighted_skew=total(rows.skew * variance),
         weighted_ends=total(rows.ends * variance[..., None]),
+        log_at_bounds=total(rows.log_at_bounds),
     )
 
 
@@ -193,7 +217,9 @@ def _among_similar_rows(
     model: Fitted[Targets], inputs: Inputs, rows: _Rows, groups: Tensor, n_groups: int
 ) -> Tensor:
     assert model.shared is not None
-    loadings = rows.std * rows.epistemic_share.sqrt()
+    # A model that shrinks toward the average agrees with itself more than the rows warrant.
+    least_share = min(2 * len(model.encoder.leads) / model.rows["used"], _MAX_LEAST_SHARE)
+    loadings = rows.std * rows.epistemic_share.clamp(min=least_share).sqrt()
     units = loadings.amax(0).clamp(min=1e-300)  # So that single precision can hold them.
     sums = torch.zeros(n_groups, loadings.shape[1], len(model.shared.similarity.centre))
     for own in chunk_slices(loadings, _CHUNK_ROWS // loadings.shape[1]):
@@ -221,8 +247,9 @@ def _rows(model: Fitted[Targets], inputs: Inputs, level: float) -> tuple[_Rows, 
         per_latent, skew = variance, (1 - 2 * mean) / std
         spread = (predictive.members - mean).square()
         epistemic = torch.tensordot(predictive.weights, spread, 1) / std.square()
-        guessed = _as_share(None if before.unexplained is None else 2 * before.unexplained, mean)
-        ends = mean.new_zeros(*mean.shape, 2)
+        guessed = 2 * _as_share(before.guessed, mean)
+        epistemic += 2 * _as_share(before.unexplained, mean) - guessed
+        ends, at_bounds = mean.new_zeros(*mean.shape, 2), torch.stack([1 - mean, mean], -1)
     else:
         assert isinstance(predictive, RegressionPredictive)
         per_latent, skew = 1 / as_matrix(predictive.mixture.variance()), _skew(predictive)
@@ -230,9 +257,12 @@ def _rows(model: Fitted[Targets], inputs: Inputs, level: float) -> tuple[_Rows, 
         epistemic = as_matrix(predictive.epistemic) / std.square() - guessed
         epistemic -= per_latent * sum(part.variance.T for part in parts)
         ends = (_interval(model, predictive, level) - mean[..., None]) / std[..., None]
+        at_bounds = _at_bounds(predictive)
     shares = [(part.variance.T * per_latent).clamp(max=1) for part in parts]
     drift = torch.stack(shares, -1) if parts else mean.new_zeros(*mean.shape, 0)
-    return _Rows(mean, std, skew, ends, epistemic.clamp(0, 1), guessed, drift), parts
+    return _Rows(
+        mean, std, skew, ends, epistemic.clamp(0, 1), guessed.clamp(max=1), drift, at_bounds.log()
+    ), parts
 
 
 def _as_share(values: Tensor | None, like: Tensor) -> Tensor:
@@ -247,6 +277,17 @@ def _interval(model: Fitted[Targets], predictive: RegressionPredictive, level: f
     if not found.isfinite().all():
         found = found.where(found.isfinite(), predictive.credible_interval(level))
     return found.reshape(len(predictive), -1, 2)
+
+
+def _at_bounds(predictive: RegressionPredictive) -> Tensor:
+    own = predictive.target_map
+    edges = (
+        own.preimage(own.lower.nan_to_num(neginf=0))[1],
+        own.preimage(own.upper.nan_to_num(posinf=0))[0],
+    )
+    below = predictive.latent_cdfs(torch.stack([edge.expand(predictive.shape) for edge in edges]))
+    found = below[0] * own.lower.isfinite(), (1 - below[1]) * own.upper.isfinite()
+    return torch.stack([as_matrix(part) for part in found], -1)
 
 
 def _skew(predictive: RegressionPredictive) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.arrays import Floats, Labels, Positions
 from dubio._base.checks import as_tensor, listed
 from dubio.files.dates import DateStyle
@@ -67,7 +67,7 @@ class GivenModel:
         if self.columns is None:
             is_own = isinstance(X, np.ndarray | pd.Series | pd.DataFrame)
             is_texts = isinstance(X, list | tuple) and all(isinstance(cell, str) for cell in X)
-            if sparse.issparse(X):
+            if scipy.is_sparse(X):
                 return X.tocsr()
             return X if is_own or is_texts else table.frame.to_numpy()
         frame = table.frame
@@ -146,7 +146,7 @@ def varied(
     X: Inputs, names: list[str], rows: Tensor, columns: Tensor | None, donors: Tensor | None
 ) -> Inputs:
     """These `rows`, each with one of the `columns` (a place among `names`) from its donor."""
-    if columns is None or donors is None or np.ndim(X[:1]) != 2 or sparse.issparse(X):
+    if columns is None or donors is None or np.ndim(X[:1]) != 2 or scipy.is_sparse(X):
         return take(X, rows.numpy())
     sources = donors.where(columns == torch.arange(len(names))[:, None], rows).numpy()
     if isinstance(X, np.ndarray):

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from torch import Tensor
 
+from dubio._base import lazy_scipy as scipy
 from dubio._base.privacy import MIN_ROWS, blurred
 from dubio.storage import storable
 
@@ -29,7 +29,7 @@ class Probe:
     @classmethod
     def fit(cls, X: Any, answer: Callable[[Any], Tensor]) -> Self | None:
         """None if no rows can be made up that the model takes."""
-        if sparse.issparse(X):
+        if scipy.is_sparse(X):
             if X.shape[1] > _MAX_COLUMNS:
                 return None
             X = X[:_SAMPLE].toarray()

@@ -19,7 +19,8 @@ from dubio.files import cells
 from dubio.files.table import Table, TableLike, as_column, as_table, spelled_as
 from dubio.predictive import Predictive
 from dubio.predictive.joining import joined
-from dubio.tabular.estimators.base import TableEstimator
+from dubio.tabular.answering.facts import fidelity_of
+from dubio.tabular.answering.table_model import TableModel
 from dubio.tabular.explaining.explanation import Explanation, explained
 from dubio.tabular.explaining.mixing import typical_row
 from dubio.tabular.features.words import Sparse, as_sparse, words_of
@@ -44,7 +45,7 @@ class Chunk:
     inputs: Inputs
 
 
-class PredictingEstimator(TableEstimator[Fitted[Targets]]):
+class Predictor(TableModel[Fitted[Targets]]):
     """`estimator_` is the user's own model, if one was given."""
 
     estimator_: given.Estimator
@@ -95,7 +96,7 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         """
         check_level(level)
         fitted, frame = self._fitted(), self._table(X)[0].frame
-        groups, index = grouped(frame, by)
+        groups, index = grouped(X, frame, by)
         units = fitted.shared.units_of(frame) if fitted.shared else None
         totals = summed(fitted, self.read_inputs(X), groups, units, level)
         return as_frame(totals, index, fitted.targets)
@@ -108,8 +109,8 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
 
         Args:
             target: The class whose probability is the prediction, or one of several targets. The
-                default is the second of two classes, the commonest prediction among more, or the
-                first target.
+                default is 1 or yes among two classes, or else the rarer; the commonest of more
+                classes; or the first target.
         """
         fitted = self._fitted()
         if fitted.sparse_columns is not None:
@@ -158,6 +159,15 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
         return pd.DataFrame(members, columns=["member", "weight", "score"]).set_index("member")
 
     @property
+    def fidelity_(self) -> dict[str, float]:
+        """How closely a compact model follows its teacher. It is empty for any other model.
+
+        "more CRPS" or "more log loss" is the share by which that score would rise if the teacher
+        were right. The ratios are medians of the compact model's values over the teacher's.
+        """
+        return fidelity_of(self._fitted())
+
+    @property
     def held_out_(self) -> dict[str, tuple[float, float]]:
         """Out-of-fold scores, each beside that of a model that ignores the inputs."""
         return dict(self._fitted().held_out)
@@ -181,9 +191,7 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
     @property
     def rows_(self) -> dict[str, int]:
         """How many rows were used, left out, and scored while held out, and any that updated it."""
-        fitted = self._fitted()
-        n_updated = fitted.n_updated + (fitted.forecast.model.n_updated if fitted.forecast else 0)
-        return fitted.rows | ({"updated": n_updated} if n_updated else {})
+        return self._fitted().row_counts
 
     @property
     def notes_(self) -> list[str]:
@@ -265,6 +273,9 @@ class PredictingEstimator(TableEstimator[Fitted[Targets]]):
 
     def _predicted(self, chunk: Chunk) -> Predictive:
         return self._fitted().predict(chunk.inputs)
+
+    def predict_dist(self, X: TableLike) -> Predictive[Floats]:
+        return self._predictive(X).as_arrays()
 
     def _predictives(self, X: TableLike) -> Iterator[Any]:
         """Of the subclass's own kind."""

@@ -1,0 +1,1 @@
+"""Distilling a fitted model into one small network, which keeps its answers and its caution."""

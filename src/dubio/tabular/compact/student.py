@@ -1,0 +1,131 @@
+"""The small network, and the model that predicts with it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Generic
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dubio._base.chunks import chunk_slices, needed_for_any
+from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
+from dubio.predictive.mixture import Mixture
+from dubio.predictive.piecewise import PiecewiseNormal
+from dubio.predictive.target_map import TargetMap
+from dubio.storage import storable
+from dubio.tabular.features.encoder import Encoder
+from dubio.tabular.fitting.fitted import Fitted, Informed, Targets
+from dubio.tabular.fitting.inputs import Inputs
+from dubio.tabular.ignorance.record import Ignorance
+from dubio.tabular.targets.classes import ClassTarget
+
+_PASS_ROWS = 2048  # So that the activations stay in cache.
+
+
+@storable("student.network")
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Two hidden layers over the encoded inputs, cosines of the `periodic` ones, and embeddings.
+
+    Inputs are held within the `limits` that it was taught. One that is unknown counts as zero, and
+    adds its row of `gaps` to the first layer. Codes start at `first_levels` in the `embeddings`.
+    """
+
+    limits: Tensor
+    periodic: Tensor
+    frequencies: Tensor
+    phases: Tensor
+    first_levels: Tensor
+    embeddings: Tensor
+    gaps: Tensor
+    weights: list[Tensor]
+    biases: list[Tensor]
+
+    @cached_property
+    def _limits(self) -> tuple[Tensor, ...]:
+        return self.limits.unbind()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self.gaps.dtype).clamp(*self._limits)
+        bias = self.biases[0]
+        if needed_for_any(is_unknown := x.isnan()):
+            x, bias = x.masked_fill(is_unknown, 0), torch.addmm(bias, is_unknown.to(x), self.gaps)
+        waves = torch.addcmul(self.phases, x.index_select(1, self.periodic), self.frequencies).cos()
+        parts = [x, waves]
+        if n_codes := len(self.first_levels):
+            levels = functional.embedding(
+                x[:, -n_codes:].long() + self.first_levels, self.embeddings
+            )
+            parts = [x[:, :-n_codes], waves, levels.flatten(1)]
+        hidden = torch.addmm(bias, torch.cat(parts, 1), self.weights[0])
+        for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
+            hidden = torch.addmm(bias, functional.silu(hidden), weight)
+        return hidden
+
+
+@storable("core.student")
+@dataclass(frozen=True, eq=False)
+class Student:
+    """The network's first output is the root of the signal that a row loses, if that is positive.
+
+    For classes, the log of the epistemic nats and the logits follow. For numbers, each target has
+    its mean, the log-odds of its epistemic share, and the log of a slope for each piece between the
+    `knots`. The student's `own_error` is a share of the variance, which counts as epistemic.
+    """
+
+    network: Network
+    knots: tuple[float, ...] | None
+    own_error: float = 0.0
+
+    def answer(self, x: Tensor, target_map: TargetMap) -> tuple[Predictive, Tensor]:
+        """The belief about encoded rows, and their loss."""
+        parts = [self.network(x[rows]) for rows in chunk_slices(x, _PASS_ROWS)]
+        outputs = (parts[0] if len(parts) == 1 else torch.cat(parts)).double()
+        loss = outputs[:, 0].relu().square()
+        if self.knots is None:
+            return ClassPredictive(outputs[None, :, 2:], unexplained=outputs[:, 1].exp()), loss
+        each = outputs[None, None, :, 1:]
+        if each.shape[-1] > len(self.knots) + 3:
+            each = each.unflatten(-1, (-1, len(self.knots) + 3))
+        growth = 1 + self.own_error
+        mean, slopes = each[..., 0], each[..., 2:].exp() * growth**0.5
+        mixture = Mixture(PiecewiseNormal.of(mean, slopes, self.knots), torch.zeros_like(mean))
+        share = (each[0, 0, ..., 1].sigmoid() + self.own_error) / growth
+        return RegressionPredictive(mixture, target_map, share), loss
+
+    def predict(self, x: Tensor) -> Predictive:
+        return self.answer(x, TargetMap.build())[0]
+
+
+def as_read(encoder: Encoder, ignorance: Ignorance, cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Encoded rows with lost cells unknown, the loss that needs no network, and their end loss.
+
+    That loss goes on growing beyond anything that the student was taught.
+    """
+    loss: Tensor | None = None
+    if (lost_cells := ignorance.lost_cells) is not None:
+        values = cells.index_select(1, lost_cells.cells)
+        if needed_for_any(lost := lost_cells.find(values)):
+            cells = encoder.with_leads(cells, values.masked_fill(lost, torch.nan))
+            loss = lost_cells.alone(lost)
+    x = encoder.encode(cells)
+    end_loss = ignorance.within_range(x)[1]
+    return x, end_loss if loss is None else loss + end_loss, end_loss
+
+
+@storable("fitted_student")
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FittedStudent(Fitted[Targets], Generic[Targets]):
+    """`fidelity` says how closely it follows its teacher, on rows that it was not taught."""
+
+    fidelity: dict[str, float]
+
+    def informed(self, inputs: Inputs) -> Informed:
+        assert isinstance(self.core, Student)
+        assert self.ignorance is not None
+        x, loss, end_loss = as_read(self.encoder, self.ignorance, inputs.cells)
+        believed, learned_loss = self.core.answer(x, self.targets.target_map)
+        if isinstance(believed, ClassPredictive) and isinstance(self.targets, ClassTarget):
+            believed = replace(believed, classes=self.targets.classes)
+        return Informed(believed, loss + learned_loss, end_loss)
