@@ -28,6 +28,7 @@ def run(parts):
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--validation", action="store_true", help="leave the test rows unseen")
     parser.add_argument("--tfp", help="a Python that has TensorFlow Probability")
+    parser.add_argument("--baseline", type=Path, help="the src folder of an earlier release")
     options = parser.parse_args()
     for name in options.parts or by_name:
         print(f"\n## {name}", flush=True)

@@ -72,15 +72,15 @@ class _Prefit(RegressorMixin, BaseEstimator):
         return self.model.predict(X)
 
 
+def catboost_quantiles(X, y, levels=(0.05, 0.95, 0.5)):
+    losses = (f"Quantile:alpha={level}" for level in levels)
+    return [_fitted(CatBoostRegressor, X, y, iterations=1000, loss_function=own) for own in losses]
+
+
 def conformalised_quantiles(X, y, X_test):
     """90% intervals from three CatBoost quantile models, conformalised by MAPIE."""
     X_fit, X_cal, y_fit, y_cal = train_test_split(X, y, test_size=0.2, random_state=1)
-    models = [
-        _fitted(
-            CatBoostRegressor, X_fit, y_fit, iterations=1000, loss_function=f"Quantile:alpha={q}"
-        )
-        for q in (0.05, 0.95, 0.5)
-    ]
+    models = catboost_quantiles(X_fit, y_fit)
     logging.disable(logging.INFO)
     mapie = ConformalizedQuantileRegressor(
         [_Prefit(m) for m in models], confidence_level=0.9, prefit=True

@@ -165,6 +165,10 @@ MIXED_ESTIMATORS = {
     "counts": lambda: fit_mixed(dubio.Regressor(), lambda y: np.floor(y**3)),
     "lognormal": lambda: fit_mixed(dubio.Regressor(likelihood="lognormal"), np.exp),
     "student-t": lambda: fit_mixed(dubio.Regressor(likelihood="student_t", bounds=(0, 9))),
+    "compact-regressor": lambda: fit_mixed(dubio.Regressor("dropout")).compact(mixed_table(80)[0]),
+    "compact-classifier": lambda: fit_mixed(dubio.Classifier("dropout"), labels).compact(
+        mixed_table(80)[0]
+    ),
     "labels": lambda: fit_mixed(dubio.Classifier("dropout"), lambda y: np.c_[y > 2, y % 1 > 0.5]),
     "two-targets": lambda: fit_mixed(dubio.Regressor(), lambda y: np.c_[y, -(y**2)], time="sold"),
     "by-group": fit_calibrated_by_group,

@@ -3,10 +3,12 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
 _GLOBAL_GENERATORS = threading.RLock()
+_HAS_TURN = ContextVar("dubio_has_turn", default=False)
 
 
 @contextmanager
@@ -25,7 +27,16 @@ def private_randomness(seed: int | None, device: torch.device | None = None) -> 
             for accelerator in accelerators:
                 state = new_generator(seed, accelerator).get_state()
                 torch.get_device_module(accelerator).set_rng_state(state, accelerator)
-        yield
+        token = _HAS_TURN.set(True)
+        try:
+            yield
+        finally:
+            _HAS_TURN.reset(token)
+
+
+def has_turn() -> bool:
+    """Whether this thread is inside such a block. It must then not wait for another thread."""
+    return _HAS_TURN.get()
 
 
 def new_generator(seed: int | None, device: torch.device | str = "cpu") -> torch.Generator:

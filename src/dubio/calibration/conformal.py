@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dubio._base.arrays import TensorLike
 from dubio._base.checks import check_choice, check_finite, check_level
-from dubio._base.chunks import needed_for_any
+from dubio._base.chunks import needed_for_any, rows_where
 from dubio.calibration.online.thresholds import TrackedThresholds
 from dubio.calibration.scores import (
     MAX_PROBIT,
@@ -140,7 +140,9 @@ class Conformal:
         limits = torch.stack([self._for_rows(predictive, by, level, kind) for kind in kinds], -1)
         chosen = scores <= limits.to(scores) + self.margin
         if predictive.is_guess is not None and needed_for_any(predictive.is_guess):
-            chosen = chosen | (predictive.is_guess[:, None] & (likelier(predictive) < level))
+            rows = rows_where(predictive.is_guess)
+            is_likely = likelier(predictive.as_tensors().probs[rows]) < level
+            chosen[rows] = chosen[rows] | (predictive.is_guess[rows, None] & is_likely)
         return chosen.movedim(-1, predictive.class_axis)
 
     def _for_rows(

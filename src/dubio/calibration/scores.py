@@ -52,9 +52,9 @@ def class_scores(predictive: ClassPredictive[Values]) -> Tensor:
     return (-probs.log()).scatter(-1, probs.argmax(-1, keepdim=True), 0.0)
 
 
-def likelier(predictive: ClassPredictive[Values]) -> Tensor:
+def likelier(probs: Tensor) -> Tensor:
     """For each class, the probability of those that are likelier."""
-    ordered, order = predictive.as_tensors().probs.sort(-1, descending=True)
+    ordered, order = probs.sort(-1, descending=True)
     return torch.zeros_like(ordered).scatter(-1, order, ordered.cumsum(-1) - ordered)
 
 

@@ -51,6 +51,8 @@ def as_table(X: TableLike) -> Table:
     if scipy.is_sparse(X):
         _check_width(np.shape(X)[-1])  # type: ignore[arg-type]
         X = scipy.sparse.coo_array(X).toarray()
+    if type(X) is pd.DataFrame and _needs_nothing(X):
+        return Table(X)
     given = X.to_pandas() if hasattr(X, "to_pandas") else X
     if isinstance(given, pd.Series):
         given = _frame_of_series(given)
@@ -77,6 +79,15 @@ def as_table(X: TableLike) -> Table:
     if frame.index.dtype.kind != "i" or not frame.index.is_monotonic_increasing:
         frame.index = pd.RangeIndex(len(frame))
     return Table(frame, named, dates=dates)
+
+
+def _needs_nothing(frame: pd.DataFrame) -> bool:
+    """Building a frame takes longer than a compact model takes over a row."""
+    names, index = frame.columns, frame.index
+    are_texts = 0 < len(names) <= MAX_COLUMNS and all(type(name) is str for name in names.tolist())
+    return (
+        are_texts and names.is_unique and index.dtype.kind == "i" and index.is_monotonic_increasing
+    )
 
 
 def _check_width(n_columns: int) -> None:

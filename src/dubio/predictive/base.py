@@ -163,6 +163,8 @@ class Predictive(ABC, Generic[Values]):
         """The same distribution, answering in float64 tensors."""
 
     def _answering_in(self, dtype: torch.dtype | None) -> Any:
+        if dtype == self.dtype:
+            return self
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), dtype=dtype)  # Unlike `replace`, this keeps what is cached.
         return twin

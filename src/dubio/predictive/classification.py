@@ -81,7 +81,16 @@ class ClassPredictive(Predictive[Values]):
     @property
     def probs(self) -> Values:
         """The probability of each class, `[N, K]`."""
-        return self._export(self._summary[0].movedim(-1, self.class_axis))
+        probs = self._summary[0] if self.logits.ndim > 3 else self._probs
+        return self._export(probs.movedim(-1, self.class_axis))
+
+    @cached_property
+    def _probs(self) -> Tensor:
+        """Sets need no entropy. With the classes first, the sums over them are quick."""
+        logits = widened(self.logits).movedim(-1, 0)
+        if len(logits) >= _FEW_CLASSES:
+            return self._summary[0]
+        return average(logits.contiguous().softmax(0).movedim(0, -1), self._weights)
 
     @property
     def likeliest(self) -> Values:

@@ -58,7 +58,7 @@ class LocationScale(Family):
 
     @property
     def variance(self) -> Tensor:
-        return self.std.square()
+        return self.std * self.std  # Quicker than square().
 
     def widened(self, variance: Tensor) -> Self:
         return replace(self, std=(self.variance + variance).sqrt())

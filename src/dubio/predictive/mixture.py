@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -55,12 +56,28 @@ class Mixture:
 
     def pool(self, means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
         """Each opinion's mean and variance, `[S, N, ...]`, from those of its components."""
-        weights = self.log_weights.exp()
-        mean = (weights * means).sum(1)
-        return mean, (weights * (variances + (means - mean[:, None]).square())).sum(1)
+        if self.log_weights.shape[1] == 1:
+            return means[:, 0], variances[:, 0]
+        mean = (self.weights * means).sum(1)
+        gaps = means - mean[:, None]
+        return mean, (self.weights * variances.addcmul(gaps, gaps)).sum(1)
 
     def moments(self) -> tuple[Tensor, Tensor]:
+        return self._moments
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
         return self.pool(self.components.mean, self.components.variance)
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return self.log_weights.exp()
+
+    def with_components(self, components: Family) -> Self:
+        """`replace`, but it keeps the `weights` if they are worked out already."""
+        changed = replace(self, components=components)
+        vars(changed).update({name: own for name, own in vars(self).items() if name == "weights"})
+        return changed
 
     def log_prob(self, low: Tensor, high: Tensor | None = None) -> Tensor:
         """Each opinion's log density at `low`, or log mass where `high` exceeds it."""
@@ -76,13 +93,13 @@ class Mixture:
         return parts[:, 0] if parts.shape[1] == 1 else (parts + self.log_weights).logsumexp(1)
 
     def cdf(self, z: Tensor) -> Tensor:
-        return self.average((self.log_weights.exp() * self.components.cdf(z)).sum(1)).clamp(max=1)
+        return self.average((self.weights * self.components.cdf(z)).sum(1)).clamp(max=1)
 
     def at_probits(self, probits: Tensor, *, rough: bool = False) -> Tensor:
         """Quantiles of the whole mixture at the levels Phi(probits), both `[Q, N, ...]`."""
         if self.log_weights.shape[:2] == (1, 1):
             return self.components.at_probit(probits[:, None, None])[:, 0, 0]
-        weights = self.log_weights.exp()
+        weights = self.weights
         own_weights = self.opinion_weights
         weights = (
             weights / len(weights)
@@ -126,10 +143,10 @@ class Mixture:
         """With the spread within each opinion, and that between opinions, multiplied."""
         family = self.components
         assert isinstance(family, LocationScale)
-        own = (self.log_weights.exp() * family.mean).sum(1, keepdim=True)
+        own = (self.weights * family.mean).sum(1, keepdim=True)
         centre = self.average(own)
         mean = centre + (own - centre) * disagreement + (family.mean - own) * noise
-        return replace(self, components=replace(family, mean=mean, std=family.std * noise))
+        return self.with_components(replace(family, mean=mean, std=family.std * noise))
 
 
 def _taken(values: Tensor, index: Tensor, axis: int) -> Tensor:

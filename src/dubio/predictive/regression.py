@@ -151,13 +151,16 @@ class RegressionPredictive(Predictive[Values]):
         wider = family.widened(variance)
         within = self.mixture.average(self.mixture.moments()[1])
         share = (variance + self._epistemic_part(within)) / (within + variance)
-        return replace(self, mixture=replace(self.mixture, components=wider), epistemic_share=share)
+        return replace(self, mixture=self.mixture.with_components(wider), epistemic_share=share)
 
     def with_noise_of(self, other: Self, rows: Tensor | slice) -> Self:
         """The same distribution. These `rows` take the other's noise, and the rest is epistemic."""
-        within, theirs = (own.mixture.average(own.mixture.moments()[1]) for own in (self, other))
-        share = (self._epistemic_part(within) / within).clone()
-        share[rows] = (1 - (theirs - other._epistemic_part(theirs)) / within[rows]).clamp(min=0)
+        mixtures = self._mixture_at(rows), other.mixture
+        within, theirs = (own.average(own.moments()[1]) for own in mixtures)
+        share = torch.zeros_like(self.mixture.log_weights[0, 0]) + self._epistemic_part(
+            torch.ones(())
+        )
+        share[rows] = (1 - (theirs - other._epistemic_part(theirs)) / within).clamp(min=0)
         return replace(self, epistemic_share=share)
 
     def outcomes(self, y: TensorLike) -> Tensor:
@@ -242,6 +245,8 @@ class RegressionPredictive(Predictive[Values]):
         opinions, components, _, *event = self.mixture.log_weights.shape
         size = CHUNK // max(opinions * components * math.prod(event) * cost, 1)
         chunks = chunk_slices(self.mixture.log_weights, size, axis=2)
+        if len(chunks) == 1:
+            return compute(self.mixture, slice(None))
         return torch.cat([compute(self._mixture_at(rows), rows) for rows in chunks])
 
     def _mixture_at(self, rows: slice | Tensor) -> Mixture:

@@ -51,7 +51,7 @@ class Pool:
             ends = [own.latent_quantiles(_CHECKED_PROBITS) for own in (exact, rounded)]
             errors = (ends[0] - ends[1]) / ends[0].diff(dim=0)
         else:
-            errors = moments(exact)[0] - moments(rounded)[0]
+            errors = moments(exact.as_tensors())[0] - moments(rounded.as_tensors())[0]
         return single if errors.abs().max() < _MAX_ROUNDING else self
 
     def predict(self, rows: Rows) -> Predictive:

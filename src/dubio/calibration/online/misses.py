@@ -61,7 +61,8 @@ class Misses:
         missed = scores[:, None] > tracked.in_use[:, kinds].clamp(min=0)
         if predictive.is_guess is not None:
             is_likely = (
-                likelier(predictive).gather(1, positions[:, None]) < tracked.levels[:, None, None]
+                likelier(predictive.as_tensors().probs).gather(1, positions[:, None])
+                < tracked.levels[:, None, None]
             )
             missed &= ~(predictive.is_guess[:, None] & is_likely)
         sums = torch.zeros_like(tracked.in_use)

@@ -15,6 +15,7 @@ from dubio import decisions
 from dubio._base.arrays import Floats, Labels, Positions, TensorLike
 from dubio._base.checks import check_level
 from dubio._base.chunks import chunk_slices
+from dubio._base.threads import in_parallel
 from dubio.files import cells
 from dubio.files.table import Table, TableLike, as_column, as_table, spelled_as
 from dubio.predictive import Predictive
@@ -57,7 +58,8 @@ class Predictor(TableModel[Fitted[Targets]]):
         """
         fitted = self._fitted()
         chunks = self._chunks(X, cells_only=True)
-        return torch.cat([fitted.novelty_of(chunk.inputs, raw=raw) for chunk in chunks]).numpy()
+        found = in_parallel(lambda chunk: fitted.novelty_of(chunk.inputs, raw=raw), chunks)
+        return torch.cat(list(found)).numpy()
 
     def predict_frame(
         self, X: TableLike, level: float = 0.9, *, per_class: bool | None = None
@@ -68,16 +70,15 @@ class Predictor(TableModel[Fitted[Targets]]):
         """
         fitted = self._fitted()
         groups = self.groups_of(X)
-        frames = []
-        for chunk in self._chunks(X):
+
+        def answers(chunk: Chunk) -> pd.DataFrame:
             by = None if groups is None else groups[chunk.positions]
-            novelty = fitted.novelty_of(chunk.inputs)
-            frames.append(
-                fitted.targets.answers(
-                    self._predicted(chunk), fitted.calibration, level, by, novelty, per_class
-                )
+            predictive, novelty = self._predicted(chunk), fitted.novelty_of(chunk.inputs)
+            return fitted.targets.answers(
+                predictive, fitted.calibration, level, by, novelty, per_class
             )
-        frame = pd.concat(frames, ignore_index=True)
+
+        frame = pd.concat(in_parallel(answers, self._chunks(X)), ignore_index=True)
         if (own := self._own_answers(X)) is not None:
             names = [f"{name}_pred" for name in fitted.targets.names]
             frame[names] = own.reshape(len(frame), len(names))
@@ -237,12 +238,9 @@ class Predictor(TableModel[Fitted[Targets]]):
         at_once = max(_READ_CELLS // n_columns, 1)
         for first in range(0, max(n_rows, 1), at_once):
             frame = matched.frame if n_rows <= at_once else matched.frame.iloc[first:][:at_once]
-            read = fitted.encoder.read(matched.holding(frame))
-            stamps = (
-                None
-                if fitted.timeline is None
-                else fitted.timeline.stamps(matched.holding(frame), read)
-            )
+            part = matched if n_rows <= at_once else matched.holding(frame)
+            read = fitted.encoder.read(part)
+            stamps = None if fitted.timeline is None else fitted.timeline.stamps(part, read)
             for own in chunk_slices(read, min(max_rows, _CHUNK_CELLS // n_columns)):
                 positions = slice(first + own.start, first + min(own.stop, len(read)))
                 own_words = None if words is None else words[positions]
@@ -277,21 +275,26 @@ class Predictor(TableModel[Fitted[Targets]]):
     def predict_dist(self, X: TableLike) -> Predictive[Floats]:
         return self._predictive(X).as_arrays()
 
-    def _predictives(self, X: TableLike) -> Iterator[Any]:
-        """Of the subclass's own kind."""
-        return map(self._predicted, self._chunks(X))
+    def _each_chunk(self, X: TableLike, read: Callable[[Any], Tensor]) -> Floats:
+        """What is `read` from the predictives, which are of the subclass's own kind."""
+        parts = in_parallel(lambda chunk: read(self._predicted(chunk)), self._chunks(X))
+        return torch.cat(list(parts)).numpy()
 
     def _predictive(self, X: TableLike) -> Any:
-        return joined(list(self._predictives(X)))
+        return joined(list(in_parallel(self._predicted, self._chunks(X))))
 
     def _regions(self, X: TableLike, by: TensorLike | None, find: Callable[..., Tensor]) -> Tensor:
         """Intervals or sets, from `find(predictive, by=groups)`."""
         groups = self.groups_of(X, by)
-        regions = [
-            find(self._predicted(c), by=None if groups is None else groups[c.positions])
-            for c in self._chunks(X)
-        ]
-        return torch.cat(regions)
+
+        @torch.inference_mode()  # Without its records, a few rows take a sixth less time.
+        def regions(chunk: Chunk) -> Tensor:
+            return find(
+                self._predicted(chunk), by=None if groups is None else groups[chunk.positions]
+            )
+
+        parts = list(in_parallel(regions, self._chunks(X)))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def groups_of(self, X: TableLike, by: TensorLike | None = None) -> Labels | None:
         """Each row's group: from `by`, or else from the column that `calibrate` was given."""

@@ -64,6 +64,8 @@ class TableModel(Generic[State]):
         frame = table.frame
         names = [column.name for column in encoder.columns]
         if table.named and encoder.named:
+            if frame.columns.tolist() == names:
+                return table
             present = set(frame.columns.tolist())
             needed = [column.name for column in encoder.columns if not isinstance(column, Ignored)]
             needed += self._also_needed()

@@ -14,7 +14,7 @@ from dubio.files.table import Table
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.tabular.compact import questions
 from dubio.tabular.compact.student import FittedStudent, Student
-from dubio.tabular.compact.teaching import Lessons, taught
+from dubio.tabular.compact.teaching import Lessons, Size, taught
 from dubio.tabular.fitting.fitted import Fitted, Targets
 from dubio.tabular.fitting.inputs import Inputs
 from dubio.tabular.fitting.labels import FittedLabels
@@ -26,10 +26,13 @@ Ask = Callable[[Tensor], Tensor | None]
 MIN_ROWS = 20
 _CHECKED_SHARE, _MAX_CHECKED = 0.12, 1000
 # For a teacher of 1,000 rows. Both grow more slowly than the rows, as the time of a fit does.
-_QUESTIONS, _QUESTION_GROWTH, _MAX_QUESTIONS = 10_000, 0.45, 120_000
-_STEPS, _STEP_GROWTH, _MAX_STEPS = 700, 0.4, 6000
+_QUESTIONS, _QUESTION_GROWTH, _MAX_QUESTIONS = 9000, 0.45, 120_000
+_STEPS, _STEP_GROWTH, _MAX_STEPS = 550, 0.4, 5000
+_STEPS_OF_LARGER = 800  # At least.
 _CHUNK_ROWS = 4096
-_NOTABLE_HARM = 0.03
+# The larger network is taught only if the smaller would cost more than this share of the score.
+_SIZES = (Size(32, 2, 24), Size(96, 6, 128))
+_SLIGHT_HARM, _NOTABLE_HARM = 0.01, 0.03
 _CHECKED_PROBITS = torch.special.ndtri((torch.arange(20).double() + 0.5) / 20)
 
 
@@ -79,34 +82,50 @@ def _check(fitted: Fitted[Targets], n_rows: int) -> None:
 def _student_of(teacher: Fitted[Targets], cells: Tensor, ask: Ask) -> FittedStudent[Targets]:
     n_checked = min(int(_CHECKED_SHARE * len(cells)), _MAX_CHECKED)
     checked, rows = torch.randperm(len(cells)).tensor_split([n_checked])
-    size, n_columns = teacher.rows["used"] / 1000, len(teacher.encoder.columns)
-    count = min(int(_QUESTIONS * size**_QUESTION_GROWTH), _MAX_QUESTIONS)
+    thousands, n_columns = teacher.rows["used"] / 1000, len(teacher.encoder.columns)
+    count = min(int(_QUESTIONS * thousands**_QUESTION_GROWTH), _MAX_QUESTIONS)
     origins = questions.sources(len(rows), n_columns, count)
     asked = Inputs(
         questions.varied(teacher.encoder, cells[rows], origins), None, ask(rows[origins])
     )
-    parts = [Lessons.of(teacher, asked[own]) for own in chunk_slices(asked.cells, _CHUNK_ROWS)]
-    n_steps = min(int(_STEPS * size**_STEP_GROWTH), _MAX_STEPS)
+    chunks = (asked[own] for own in chunk_slices(asked.cells, _CHUNK_ROWS))
+    parts = [Lessons.of(teacher, own) for own in chunks]
+    n_steps = min(int(_STEPS * thousands**_STEP_GROWTH), _MAX_STEPS)
     classifies = teacher.targets.head.classifies
-    core = taught(Lessons.joined(parts), teacher.layout, n_steps, classifies=classifies)
-
-    kept = {field.name: getattr(teacher, field.name) for field in fields(Fitted)}
-    student: FittedStudent[Targets] = FittedStudent(**kept, fidelity={})
-    student = replace(student, core=core, given=None, holds_rows=False)
+    lessons = Lessons.joined(parts)
     unseen = Inputs(cells[checked], None, ask(checked[:, None].expand(-1, n_columns)))
     wanted = teacher.unmoved(unseen)
-    if isinstance(wanted, RegressionPredictive):
-        student = replace(student, core=_allowing_for_errors(core, wanted, student.unmoved(unseen)))
-    fidelity = _fidelity(wanted, student.unmoved(unseen))
-    name, harm = next(iter(fidelity.items()))
+    students = []
+    for size in _SIZES:
+        core = taught(lessons, teacher.layout, size, n_steps, classifies=classifies)
+        students.append(_checked(teacher, core, unseen, wanted))
+        if _harm(students[-1]) <= _SLIGHT_HARM:
+            break
+        n_steps = max(2 * n_steps, _STEPS_OF_LARGER)
+    student = min(students, key=_harm)
+    name, harm = next(iter(student.fidelity.items()))
     score = teacher.held_out["log loss" if classifies else "CRPS"][0] * (1 + harm)
     notes = [f"the compact model has about {harm:.0%} {name}; more rows may help"]
     return replace(
         student,
-        fidelity=fidelity,
         members=[MemberScore("compact network", 1.0, score)],
         notes=teacher.notes + (notes if harm > _NOTABLE_HARM else []),
     )
+
+
+def _checked(
+    teacher: Fitted[Targets], core: Student, unseen: Inputs, wanted: Predictive
+) -> FittedStudent[Targets]:
+    kept = {field.name: getattr(teacher, field.name) for field in fields(Fitted)}
+    student: FittedStudent[Targets] = FittedStudent(**kept, fidelity={})
+    student = replace(student, core=core, given=None, holds_rows=False)
+    if isinstance(wanted, RegressionPredictive):
+        student = replace(student, core=_allowing_for_errors(core, wanted, student.unmoved(unseen)))
+    return replace(student, fidelity=_fidelity(wanted, student.unmoved(unseen)))
+
+
+def _harm(student: FittedStudent[Targets]) -> float:
+    return next(iter(student.fidelity.values()))
 
 
 def _allowing_for_errors(core: Student, wanted: RegressionPredictive, found: Predictive) -> Student:

@@ -20,7 +20,7 @@ from dubio.tabular.fitting.inputs import Inputs
 from dubio.tabular.ignorance.record import Ignorance
 from dubio.tabular.targets.classes import ClassTarget
 
-_PASS_ROWS = 2048  # So that the activations stay in cache.
+_PASS_ROWS = 4096  # So that the activations stay in cache.
 
 
 @storable("student.network")
@@ -60,7 +60,7 @@ class Network:
             parts = [x[:, :-n_codes], waves, levels.flatten(1)]
         hidden = torch.addmm(bias, torch.cat(parts, 1), self.weights[0])
         for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
-            hidden = torch.addmm(bias, functional.silu(hidden), weight)
+            hidden = torch.addmm(bias, functional.silu(hidden, not hidden.requires_grad), weight)
         return hidden
 
 

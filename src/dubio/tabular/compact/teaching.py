@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -22,8 +22,7 @@ KNOTS = (-2.0, -1.25, -0.6, 0.0, 0.6, 1.25, 2.0)
 # The quantiles that are taught, as probits, and how much each counts.
 _PROBITS = torch.tensor([-2.8, *KNOTS, 2.8], dtype=torch.float64)
 _PROBIT_WEIGHTS = (_PROBITS.square() / -4).softmax(0).float()
-# A wider network, or more cosines, follow the teacher more closely and take longer to answer.
-_WIDTH, _MAX_WIDTH, _FREQUENCIES, _MAX_COSINES, _EMBEDDING_SIZE = 64, 192, 4, 96, 8
+_MAX_WIDTH, _EMBEDDING_SIZE = 192, 8
 _BATCH_ROWS, _LEARNING_RATE = 256, 0.015
 # Beside the error of the answer itself: those of its spread, its split, and the lost signal.
 _SPREAD_WEIGHT, _SPLIT_WEIGHT, _LOSS_WEIGHT = 0.05, 0.005, 0.1
@@ -32,6 +31,14 @@ _USUAL_MARGIN = 0.05  # Usual rows are taught a loss below zero, so that they ge
 _PAST_A_BOUND_WEIGHT = 0.1
 
 _huber = partial(functional.huber_loss, reduction="none", delta=0.5)
+
+
+class Size(NamedTuple):
+    """Of each hidden layer, and the cosines of each number and of all."""
+
+    width: int
+    frequencies: int
+    max_cosines: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +128,10 @@ def _of_numbers(
     return quantiles.movedim(0, -1), share.logit(1e-5), stds, scales, weights
 
 
-def taught(lessons: Lessons, layout: Layout, n_steps: int, *, classifies: bool) -> Student:
-    network, trained = _untrained(lessons, layout, classifies=classifies)
+def taught(
+    lessons: Lessons, layout: Layout, size: Size, n_steps: int, *, classifies: bool
+) -> Student:
+    network, trained = _untrained(lessons, layout, size, classifies=classifies)
     optimizer = Soap(trained, _LEARNING_RATE, weight_decay=0.003)
 
     def current() -> Network:
@@ -145,13 +154,13 @@ def taught(lessons: Lessons, layout: Layout, n_steps: int, *, classifies: bool) 
 
 
 def _untrained(
-    lessons: Lessons, layout: Layout, *, classifies: bool
+    lessons: Lessons, layout: Layout, size: Size, *, classifies: bool
 ) -> tuple[Network, list[Tensor]]:
     """The network, whose outputs start at the teacher's typical ones, and its tensors to train."""
     x, n_codes = lessons.x, len(layout.code_sizes)
     limits = torch.stack([x.nan_to_num(0.0).amin(0), x.nan_to_num(0.0).amax(0)])
     limits[:, layout.n_plain :] = torch.tensor([[0] * n_codes, layout.code_sizes])
-    count = min(_FREQUENCIES, _MAX_COSINES // max(layout.n_numbers, 1))
+    count = min(size.frequencies, size.max_cosines // max(layout.n_numbers, 1))
     periodic = torch.arange(layout.n_numbers).repeat(count)
     bands = torch.logspace(-1, 0, count).repeat_interleave(layout.n_numbers)
     if classifies:
@@ -160,7 +169,7 @@ def _untrained(
         log_slopes = lessons.stds.log().mean(0)[:, None].expand(-1, len(KNOTS) + 1)
         means, shares = lessons.answers.mean((0, 2)), lessons.epistemic.mean(0)
         start = torch.cat([means[:, None], shares[:, None], log_slopes], 1).flatten()
-    width = min(max(_WIDTH, 2 * len(start)), _MAX_WIDTH)
+    width = min(max(size.width, 2 * len(start)), _MAX_WIDTH)
     n_inputs = layout.n_plain + len(periodic) + n_codes * _EMBEDDING_SIZE
     sizes = [n_inputs, width, width, 1 + len(start)]
     weights = [torch.randn(1, a, b) / math.sqrt(2 * a) for a, b in pairwise(sizes)]

@@ -147,7 +147,7 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
 
     def predict_proba(self, X: TableLike) -> Floats:
         """`[N, K]`, with columns in the order of `classes_`."""
-        return torch.cat([part.probs for part in self._predictives(X)]).numpy()
+        return self._each_chunk(X, lambda predictive: predictive.probs)
 
     def predict_dist(self, X: TableLike) -> ClassPredictive[Floats]:
         """The distribution of each row's class, which answers in arrays."""
@@ -171,7 +171,7 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         For several labels, a set is expected to hold the share `level` of a row's true labels.
         """
         find = partial(self._fitted().calibration.label_set, level=level, per_class=per_class)
-        return self._regions(X, by, find).numpy()
+        return self._regions(X, by, find).contiguous().numpy()
 
     def decide(self, X: TableLike, costs: Costs, referral_cost: float | None = None) -> Labels:
         """The label with the least expected cost, `[N]`, or None where a referral costs less.

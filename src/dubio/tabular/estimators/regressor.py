@@ -87,7 +87,7 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         """The mean, `[N]` or `[N, D]`. With `estimator=`, that model's own answer."""
         if (own := self._own_answers(X)) is not None:
             return own.astype(float)
-        return torch.cat([part.mean for part in self._predictives(X)]).numpy()
+        return self._each_chunk(X, lambda predictive: predictive.mean)
 
     def predict_dist(self, X: TableLike) -> RegressionPredictive[Floats]:
         """The distribution of each row's outcome, which answers in arrays."""
@@ -103,7 +103,7 @@ class Regressor(RegressorMixin, CalibratedEstimator[NumericTargets]):  # type: i
         named there is used without being named again.
         """
         find = partial(self._fitted().calibration.interval, level=level, side=side)
-        return self._regions(X, by, find).numpy()
+        return self._regions(X, by, find).contiguous().numpy()
 
     @property
     def targets_(self) -> dict[str, str]:

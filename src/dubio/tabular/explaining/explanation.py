@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dubio._base.checks import as_matrix, listed, readable
 from dubio._base.chunks import chunk_slices
+from dubio._base.threads import in_parallel
 from dubio.evaluation.scores import moments
 from dubio.files.table import Table
 from dubio.predictive.labels import zeros_and_ones
@@ -75,15 +76,20 @@ def explained(
     members = coalitions(len(players.names))
     both = torch.cat([members, ~members])
     matters = players.differ(rows, usual) | (fitted.given is not None)
-    found = [torch.empty(0, len(PARTS), len(players.names), dtype=torch.float64)]
-    for own in chunk_slices(rows.cells, _ROWS_AT_ONCE // len(both)) if len(rows) else ():
+
+    def of_rows(own: slice) -> Tensor:
         mixed = players.mixed(rows[own], usual, both)
         if fitted.given is not None:
             as_given = players.mixed_table(table.holding(table.frame.iloc[own]), typical, both)
             mixed = replace(mixed, answers=read(as_given).answers)
         values = _answers(fitted, mixed, place).view(-1, len(both), len(PARTS)).mT
         inside, outside = values.chunk(2, -1)
-        found.append(shapley_values(members, inside, outside, matters[own, None]))
+        return shapley_values(members, inside, outside, matters[own, None])
+
+    found = [torch.empty(0, len(PARTS), len(players.names), dtype=torch.float64)]
+    chunks = chunk_slices(rows.cells, _ROWS_AT_ONCE // len(both)) if len(rows) else []
+    # The user's own model may not be safe to call from several threads.
+    found += (in_parallel if fitted.given is None else map)(of_rows, chunks)
     names = [column.name for column in fitted.encoder.columns]
     names += [INDEX] if INDEX in players.names else []
     frames = [

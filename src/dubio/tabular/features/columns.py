@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -32,6 +33,7 @@ _COMMON_SHARE, _COMMON_ROWS = 0.2, 5
 _RARE_ROWS, _RARE_SHARE = 10, 0.01
 REPEATED_ID = "an id whose rows are held out together"
 _ROWS_PER_KNOWN_UNIT = 10  # With fewer, a unit's own effect is learned too poorly to be of use.
+_RECENT_VALUES = 4096
 _DAY = 86_400.0
 _PERIODS = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 
@@ -120,10 +122,28 @@ class Category:
     def label(self, code: float) -> str:
         return [*self.levels, "a rare value"][int(code)] or "empty"
 
+    def code_of(self, cell: object) -> float:
+        """NaN for a value that training never saw. Recent values are remembered, for speed."""
+        key = type(cell), cell
+        if (found := self._recent.get(key)) is None:
+            code = self.codes(pd.Series([cell], dtype=object, name=self.name))[0]
+            if len(self._recent) >= _RECENT_VALUES:
+                self._recent.clear()
+            found = self._recent[key] = float(code) if code >= 0 else np.nan
+        return found
+
+    @cached_property
+    def _recent(self) -> dict[tuple[type, object], float]:
+        return {}
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {value: place for place, value in enumerate(self.levels + self.rare)}
+
     def codes(self, values: pd.Series) -> Positions:
         """-1 for a value that training never saw."""
         codes, keys = cells.keys(values, exact_case=self.exact_case)
-        found = pd.Index(self.levels + self.rare, dtype=object).get_indexer(keys)
+        found = np.array([self._places.get(key, -1) for key in keys])
         if self.unknown == "rare":
             found[:-1][found[:-1] < 0] = len(self.levels)  # The last key is a gap.
         return np.minimum(found, len(self.levels))[codes]

@@ -1,5 +1,6 @@
 """A table as one matrix: numbers, then flags, then codes. NaN marks what training never saw."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from itertools import accumulate
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -26,6 +28,7 @@ from dubio.tabular.features.scaling import Scaling, Scalings
 
 # Each opinion has its own, so more of them show a gap's effect more evenly.
 _IMPUTATIONS = 16
+_FEW_ROWS = 16
 _CELLS_AT_ONCE = 1 << 17
 _NUMBER, _FLAG, _CATEGORY, _REPEATED, _UNUSED = range(5)
 
@@ -130,6 +133,8 @@ class Encoder:
     def read(self, table: Table) -> Tensor:
         """The cells: each column's numbers or code, with NaN for a gap or an unseen category."""
         frame, styles = table.frame, self._styles
+        if 0 < len(frame) <= _FEW_ROWS and (few := self._read_plainly(frame)) is not None:
+            return few
         kinds = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True))
         # Columns that are numbers already come out together, since each look-up is slow.
         ready = [n for n, style in styles.items() if kinds[n].kind in "fiub" and style.takes_any]
@@ -157,6 +162,26 @@ class Encoder:
                 found[column.name] = column.numbers(values, decimal)
         used = [found[column.name].T for column in self.columns if column.name in found]
         return torch.from_numpy(np.concatenate(used)).T
+
+    def _read_plainly(self, frame: pd.DataFrame) -> Tensor | None:
+        """Cell by cell, which is quicker for a few rows. None unless every cell is plain."""
+        if self.dialect.missing:
+            return None
+        places = {name: place for place, name in enumerate(frame.columns.tolist())}
+        used = [(own, places[own.name]) for own in self.columns if not isinstance(own, Ignored)]
+        found = []
+        for row in frame.to_numpy(object).tolist():
+            for column, place in used:
+                cell = row[place]
+                if isinstance(column, Category) and type(cell) in (str, int, float, bool):
+                    found.append(column.code_of(cell))
+                elif isinstance(column, Number) and type(cell) in (int, float):
+                    if math.isinf(cell) or not column.style.takes_any:
+                        return None
+                    found.append(cell)
+                else:
+                    return None
+        return torch.from_numpy(np.array(found, dtype=float).reshape(len(frame), -1))
 
     @cached_property
     def owners(self) -> Tensor:
@@ -192,6 +217,8 @@ class Encoder:
 
     def encode(self, cells: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         chunks = chunk_slices(cells, _CELLS_AT_ONCE // cells.shape[1])
+        if len(chunks) == 1:
+            return self._inputs(cells.contiguous()).to(dtype)
         return torch.cat([self._inputs(cells[rows].contiguous()).to(dtype) for rows in chunks])
 
     def design_matrix(self, cells: Tensor, unseen_distance: float) -> Tensor:
@@ -262,20 +289,21 @@ class _Inputs:
         self.scalings = scalings = Scalings([numeric.get(cell) for cell in range(len(sources))])
         self.categories = [cell for cell, size in sizes.items() if size > max_one_hot]
         hot = [(p, level) for p, n in sizes.items() if n <= max_one_hot for level in range(n)]
-        self.one_hot = [cell for cell, _ in hot]
-        self.levels = torch.tensor([level for _, level in hot])
+        self.one_hot = torch.tensor([cell for cell, _ in hot], dtype=torch.long)
+        self.levels = torch.tensor([level for _, level in hot], dtype=torch.float64)
         # The kind and the cell of each value that `__call__` computes.
         computed = [
             *((_scaled_kind(source), cell) for cell, source in enumerate(sources)),
             *((_FLAG, cell) for cell in scalings.gaps_of),
             *((_NUMBER, cell) for cell in scalings.ranks_of),
             *((_REPEATED, cell) for cell in scalings.codes_of),
-            *((_FLAG, cell) for cell in self.one_hot),
+            *((_FLAG, cell) for cell, _ in hot),
             *((_CATEGORY, cell) for cell in self.categories),
         ]
         counts = Counter(kind for kind, _ in computed)
         order = sorted(range(len(computed)), key=computed.__getitem__)
         self.order = torch.tensor(order[: len(order) - counts[_UNUSED]])
+        self.is_in_order = self.order.tolist() == order == list(range(len(sources)))
         self.n_numbers, self.n_flags = counts[_NUMBER], counts[_FLAG]
         self.n_categories = len(self.categories)
         self.code_sizes = [sizes[cell] for cell in self.categories]
@@ -283,11 +311,14 @@ class _Inputs:
 
     def __call__(self, cells: Tensor) -> Tensor:
         parts = self.scalings(cells)
-        if self.one_hot:
-            codes = cells[:, self.one_hot]
-            parts.append((codes == self.levels) + codes * 0)
+        if len(self.one_hot):
+            # One for the level itself, zero for others, and NaN for a level never seen.
+            gaps = cells.gather(1, self.one_hot.expand(cells.shape[0], -1)) - self.levels
+            parts.append((1 - gaps.abs()).clamp(min=0))
         if self.categories:
             parts.append(cells[:, self.categories])
+        if self.is_in_order:
+            return parts[0]
         joined = torch.cat(parts, 1)
         return joined.gather(1, self.order.expand(joined.shape[0], -1))
 

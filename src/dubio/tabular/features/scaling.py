@@ -95,17 +95,23 @@ class Scalings:
         self.fills = torch.full_like(self.centres, torch.nan)
         self.fills[self.gaps_of] = self.centres[self.gaps_of]
 
+    def _ranks(self, values: Tensor) -> Tensor:
+        """From 0 to 1, for `[features, N]`."""
+        assert self.knots is not None
+        n_steps = self.knots.shape[1] - 1
+        steps = torch.searchsorted(self.knots[:, 1:-1].contiguous(), values).long()
+        starts, widths = self.knots.gather(1, steps), self.knots.diff().gather(1, steps)
+        return (steps + ((values - starts) / widths.clamp(min=1e-300)).clamp(0, 1)) / n_steps
+
     def __call__(self, values: Tensor) -> list[Tensor]:
-        """Every feature scaled; and then any gap flags, ranks and codes."""
+        """Every feature scaled; and then any gap flags, ranks of unit variance, and codes."""
         extras = []
         if self.gaps_of:
             gaps = values.isnan()
             extras.append(gaps[:, self.gaps_of].to(values))
             values = values.where(~gaps, self.fills)
         if self.knots is not None:
-            beyond = values[:, self.ranks_of, None] - self.knots[:, :-1]
-            passed = beyond / self.knots.diff().clamp(min=1e-300)
-            extras.append((passed.clamp(0, 1).mean(2) - 0.5) * 12**0.5)  # of unit variance
+            extras.append((self._ranks(values[:, self.ranks_of].T.contiguous()).T - 0.5) * 12**0.5)
         if self.edges is not None:
             coded = values[:, self.codes_of]
             codes = torch.searchsorted(self.edges, coded.T.contiguous()).T
@@ -126,5 +132,5 @@ def _centre_and_spread(ordered: Floats, binary: bool) -> tuple[float, float]:
 
 def _soft_clip(values: Tensor, linear_range: Tensor | float) -> Tensor:
     """asinh, written out because torch's own is several times slower."""
-    size = (values / linear_range).abs().clamp(max=1e30)
-    return (size + (size.square() + 1).sqrt()).log() * values.sign() * linear_range
+    size = (values / linear_range).abs_().clamp_(max=1e30)
+    return (size * size).add_(1).sqrt_().add_(size).log_().mul_(values.sign()).mul_(linear_range)

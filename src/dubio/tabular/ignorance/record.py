@@ -12,7 +12,7 @@ from functools import cached_property
 from torch import Tensor
 from torch.nn import functional
 
-from dubio._base.chunks import needed_for_any
+from dubio._base.chunks import needed_for_any, rows_where
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.base import without_lone_axis
 from dubio.storage import storable
@@ -74,8 +74,13 @@ class Ignorance:
         """The rows drawn in to the ends, and the loss for having been beyond them."""
         low, high, low_loss, high_loss = self._for_all_inputs(x.shape[1])
         inside = x.clamp(low, high)
-        beyond = (x - inside).nan_to_num(0.0)
-        return inside, (beyond.square() * high_loss.where(beyond > 0, low_loss)).sum(1)
+        beyond = x - inside
+        loss = beyond.abs().nansum(1)
+        if needed_for_any(is_beyond := loss > 0):
+            rows = rows_where(is_beyond)
+            own = beyond[rows].nan_to_num(0.0)
+            loss[rows] = (own * own * high_loss.where(own > 0, low_loss)).sum(1)
+        return inside, loss
 
     def _for_all_inputs(self, width: int) -> list[Tensor]:
         """The ends and their losses. Codes, which come last, have none."""
@@ -103,15 +108,18 @@ class Ignorance:
         if isinstance(predictive, RegressionPredictive):
             added = without_lone_axis(loss[:, None] * self.signal)
             wider = predictive.with_epistemic_variance(added)
-            return replace(wider, guessed_share=added / wider.mixture.variance())
+            return replace(wider, guessed_share=added / (predictive.mixture.variance() + added))
         assert isinstance(predictive, ClassPredictive)
         assert self.shares is not None
         # A small loss mostly leaves the model's own doubt about the filled cells' effect.
         lost = loss.clamp(max=1)
         moved = (loss - (end_loss - self.max_end_loss).clamp(min=0)).clamp(max=1)
         weight = (moved * (1 + 3 * moved) / 4)[:, None]
-        probs = predictive.logits.softmax(-1) * (1 - weight) + self.shares * weight
-        logits = probs.log().where(weight > 0, predictive.logits)
+        rows, logits = rows_where(loss > 0), predictive.logits.clone()
+        own, weight = logits[:, rows], weight[rows]
+        logits[:, rows] = (
+            (own.softmax(-1) * (1 - weight) + self.shares * weight).log().where(weight > 0, own)
+        )
         guessed = lost * self.signal
         return replace(
             predictive,

@@ -93,7 +93,7 @@ class ClassTarget:
         assert isinstance(latent, ClassPredictive)
         return replace(
             latent,
-            logits=latent.logits / self.temperature,
+            logits=latent.logits.double() / self.temperature,
             classes=self.classes,
             dtype=torch.float64,
         )

@@ -97,7 +97,7 @@ class NumericTargets:
         scaled = rescaling.with_noise(latent, self.noise_factor)
         if self.epistemic_share is not None:
             scaled = rescaling.with_shared_error(scaled, self.epistemic_share)
-        return replace(scaled, target_map=self.target_map)
+        return replace(scaled, target_map=self.target_map, dtype=torch.float64)
 
     def answers(
         self,
