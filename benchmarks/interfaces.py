@@ -105,7 +105,7 @@ def estimators(options):
             for part in np.array_split(X.to_numpy(), len(X) // 256 + 1):
                 session.run(None, {"input": part})
 
-        classifies = SHAPES[shape][1]
+        classifies, compact = SHAPES[shape][1], model.compact(table(shape).X)
         calls = {
             "catboost": peer.predict_proba if classifies else peer.predict,
             "forward pass": lambda X, core=core, x=encoded: [
@@ -116,6 +116,7 @@ def estimators(options):
             "novelty": model.novelty,
             "predict_frame": model.predict_frame,
             "ONNX": onnx,
+            "compact": compact.predict_set if classifies else compact.predict_interval,
         }
         print(shape)
         report(one_and_many(calls, X))

@@ -38,6 +38,12 @@ def strange_rows(rng, X):
     return np.c_[in_gap, X[:, 1]], np.c_[beyond, X[:, 1]]
 
 
+def by_method(kind, method, X, y, seed):
+    if method == "compact":
+        return kind(random_state=seed).fit(X, y).compact(X)
+    return kind(method, random_state=seed).fit(X, y)
+
+
 def fitted(method, X, y, seed):
     """A function from rows to their mean, aleatoric std and epistemic std."""
     if method == "catboost":
@@ -47,7 +53,7 @@ def fitted(method, X, y, seed):
         return lambda X: (lambda p: (p[:, 0], p[:, 2] ** 0.5, p[:, 1] ** 0.5))(
             model.virtual_ensembles_predict(X, "TotalUncertainty")
         )
-    model = dubio.Regressor(method, random_state=seed).fit(X, y)
+    model = by_method(dubio.Regressor, method, X, y, seed)
     return lambda X: (lambda p: (p.mean, p.aleatoric_std, p.epistemic_std))(model.predict_dist(X))
 
 
@@ -80,7 +86,7 @@ def trial(method, seed):
 def over_seeds(trial, options):
     """Five seeds for the default method, and one for the others."""
     rows = {}
-    for method in chosen([*METHODS, "catboost"], options):
+    for method in chosen([*METHODS, "compact", "catboost"], options):
         seeds = range(5 if method == "ensemble" else 1)
         rows[method] = mean_of([trial(method, seed) for seed in seeds])
     report(rows)
@@ -107,7 +113,7 @@ def class_trial(method, seed):
             return lambda X: (
                 np.diff(model.virtual_ensembles_predict(X, "TotalUncertainty"), prepend=0).T
             )
-        model = dubio.Classifier(method, random_state=seed).fit(X, y)
+        model = by_method(dubio.Classifier, method, X, y, seed)
         return lambda X: attrgetter("aleatoric", "epistemic")(model.predict_dist(X))
 
     X, among = uniform_rows(rng, 1000), uniform_rows(rng, 1000, 0.8)
