@@ -14,6 +14,9 @@ def test_later_rows_are_not_drift_and_a_new_level_asks_for_an_update(shops, tmp_
     assert "fail" not in [own.state for own in dubio.evaluate(model, table, sales).verdicts]
     report = dubio.evaluate(model, table, sales - 12)
     assert answers(report)["Is it time to update or refit?"] == ("fail", "Update")
+    assert answers(report)["Is it right on average?"][0] == "note"
+    far_off = dubio.evaluate(model, table, sales - 25)
+    assert answers(far_off)["Is it right on average?"] == ("fail", "No")
     assert "updated" not in model.rows_
     report.save(tmp_path / "report.html")
     assert "too high on average" in (tmp_path / "report.html").read_text()

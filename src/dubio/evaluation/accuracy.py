@@ -57,19 +57,29 @@ def _on_classes(classes: pd.DataFrame) -> tuple[str, ...]:
 
 
 def bias(
-    assessment: Assessment, names: list[str], classes: pd.DataFrame | None, worth: float = 1
+    assessment: Assessment,
+    names: list[str],
+    classes: pd.DataFrame | None,
+    worth: float = 1,
+    *,
+    dated: bool = False,
 ) -> Verdict:
-    """The model's own average is uncertain too, by as much as its held-out rows leave it."""
+    """The model's own average is uncertain too, by as much as its held-out rows leave it.
+
+    Forecasts share their ignorance of the level, so that does not average out over dated rows.
+    """
     question = "Is it right on average?"
     outcomes, means = assessment.outcomes.numpy(), assessment.means.numpy()
     if len(outcomes) < MIN_ROWS:
         return Verdict(question, "note", "Too few rows to tell.")
     gaps = (means - outcomes).mean(0)
-    claimed = moments(assessment.predictive.as_tensors())[1].mean(0).numpy()
+    predictive = assessment.predictive.as_tensors()
+    claimed = moments(predictive)[1].mean(0).numpy()
     spreads = np.maximum((means - outcomes).var(0), claimed) ** 0.5
     errors = spreads * (1 / (worth * len(outcomes)) + 1 / len(assessment.conformal.scores)) ** 0.5
     small = _SMALL_BIAS * (spreads if classes is None else outcomes.mean(0))
-    limits = np.maximum(stats.norm.isf(FALSE_ALARMS / 2 / len(gaps)) * errors, small)
+    critical = stats.norm.isf(FALSE_ALARMS / 2 / len(gaps))
+    limits = np.maximum(critical * errors, small)
     order = np.argsort(-abs(gaps) / np.maximum(limits, 1e-300))
 
     def described(place: int) -> str:
@@ -84,5 +94,10 @@ def bias(
     failed = [place for place in order if abs(gaps[place]) > limits[place]]
     if failed:
         details = tuple(map(described, failed[:MAX_DETAILS]))
+        if dated and classes is None:
+            shared = np.asarray(predictive.epistemic).mean(0) ** 0.5
+            if (abs(gaps) <= np.hypot(limits, critical * shared)).all():
+                answer = "No, but within the doubt that the forecasts state. An update would help."
+                return Verdict(question, "note", answer, details)
         return Verdict(question, "fail", "No. Update or refit the model.", details)
     return Verdict(question, "pass", f"Yes, nearly. {described(order[0])}")

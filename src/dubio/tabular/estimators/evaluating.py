@@ -131,7 +131,8 @@ def _judged(
         scores["auc"], baseline["auc"] = float(by_class.auc.mean()), 0.5
     found.append(verdicts.slices(assessment, columns, worth))
     found.append(accuracy.skill(assessment, constant, by_class, worth))
-    found.append(accuracy.bias(assessment, model.target_names_, by_class, worth))
+    dated = times is not None
+    found.append(accuracy.bias(assessment, model.target_names_, by_class, worth, dated=dated))
     if n_seen := model.count_learned(table, y):
         found.insert(0, verdicts.learned(n_seen, len(y)))
     return _Judged(found, scores, drawings, baseline, by_class)
