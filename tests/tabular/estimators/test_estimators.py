@@ -45,10 +45,10 @@ def test_intervals_cover_and_follow_the_noise(house_model):
 def test_one_sided_bounds_hold_after_calibration(house_model):
     model = dubio.Regressor()
     model.fitted_ = house_model.fitted_
-    table, price = houses(3000, seed=1)
-    bounds = model.calibrate(*houses(2000, seed=2)).predict_interval(table, 0.8, side="lower")
+    table, price = houses(20_000, seed=1)
+    bounds = model.calibrate(*houses(10_000, seed=2)).predict_interval(table, 0.8, side="lower")
     assert np.isinf(bounds[:, 1]).all()
-    assert metrics.coverage(price, bounds) == pytest.approx(0.8, abs=0.03)
+    assert metrics.coverage(price, bounds) == pytest.approx(0.8, abs=0.015)
 
 
 def test_weights_shift_the_answer():

@@ -30,8 +30,10 @@ def test_a_text_column_is_read_by_all_its_words(tmp_path):
 
 def test_a_pipeline_may_hand_over_a_wide_sparse_matrix():
     (texts, y), (new, new_y) = messages(700, 0), messages(300, 1)
-    pipeline = make_pipeline(TfidfVectorizer(), dubio.Regressor()).fit(texts, y + 0.5)
-    assert pipeline.score(new, new_y + 0.5) > 0.7
+    rng = np.random.default_rng(0)
+    y, new_y = rng.normal(y, 0.2), rng.normal(new_y, 0.2)
+    pipeline = make_pipeline(TfidfVectorizer(), dubio.Regressor()).fit(texts, y)
+    assert pipeline.score(new, new_y) > 0.7
     lower, upper = pipeline[-1].predict_interval(pipeline[:-1].transform(new)).T
-    assert 0.85 < np.mean((lower <= new_y + 0.5) & (new_y + 0.5 <= upper)) < 0.98
+    assert 0.85 < np.mean((lower <= new_y) & (new_y <= upper)) < 0.98
     assert pipeline[-1].n_features_in_ == 400
