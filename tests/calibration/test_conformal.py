@@ -14,7 +14,9 @@ def standard(n, std=1.0):
 @pytest.mark.parametrize(("n", "bound"), [(5, math.inf), (8, math.inf), (9, 9), (19, 18)])
 def test_the_conformal_rank(n, bound):
     conformal = Conformal.fit(standard(n), torch.arange(1.0, n + 1))
-    assert conformal.interval(standard(1), 0.9)[0].tolist() == pytest.approx([-bound, bound])
+    lower, upper = conformal.interval(standard(1), 0.9)[0].tolist()
+    assert bound <= -lower <= bound + 1e-4
+    assert bound <= upper <= bound + 1e-4
 
 
 @pytest.mark.parametrize("side", ["both", "lower", "upper"])

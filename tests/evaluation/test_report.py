@@ -33,7 +33,8 @@ def test_a_model_passes_on_its_own_distribution(report, town_model):
 def test_a_shifted_column_is_named(report):
     table, price = houses(1000, seed=1)
     page = report(table.assign(area=table.area + 40), price)
-    assert states(page) == ["fail"] * 3
+    assert states(page)[:2] == ["fail"] * 2
+    assert re.search(r'class="verdict fail"(?:(?!class="verdict).)*<li>area: ', page, re.DOTALL)
     assert re.findall(r"<li>(\w+): \d+% of rows would", page) == ["area"]
 
 

@@ -25,6 +25,7 @@ def test_scores_over_batches_are_those_of_all_the_rows(house_model):
         {
             "rows": 300,
             "rmse": np.mean((predictive.mean - y) ** 2) ** 0.5,
+            "bias": np.mean(predictive.mean - y),
             "crps": metrics.crps(y, predictive),
             "nll": metrics.nll(y, predictive),
             "coverage": metrics.coverage(y, intervals),

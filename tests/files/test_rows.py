@@ -15,7 +15,7 @@ import dubio
 from dubio import Dialect
 from dubio.files.formats import grids
 from dubio.files.reading import read_batches
-from dubio.tabular.estimators import predicting
+from dubio.tabular.answering import predictor
 
 
 @pytest.fixture
@@ -217,8 +217,8 @@ def test_answers_are_the_same_in_small_chunks(house_model, town_model, monkeypat
     table = table.assign(price=price, area=table.area.mask(table.index > 40, 900))
     models = house_model, town_model
     whole = [(m.predict_dist(table).to_frame(), m.label_next(table[:40]).tolist()) for m in models]
-    monkeypatch.setattr(predicting, "_READ_CELLS", 100)
-    monkeypatch.setattr(predicting, "_CHUNK_CELLS", 40)
+    monkeypatch.setattr(predictor, "_READ_CELLS", 100)
+    monkeypatch.setattr(predictor, "_CHUNK_CELLS", 40)
     for model, (answers, chosen) in zip(models, whole, strict=True):
         pd.testing.assert_frame_equal(model.predict_dist(table).to_frame(), answers)
         assert model.label_next(table[:40]).tolist() == chosen

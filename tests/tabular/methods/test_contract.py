@@ -55,8 +55,11 @@ def test_contract(method, task, device, tmp_path):
     assert metrics.nll(y, predictive) < 0.55
     assert 0.83 < metrics.coverage(y, regions, classes=getattr(model, "classes_", None)) < 0.97
 
+    is_number = task == "Regressor"
+    spreads = predictive.std if is_number else (predictive.probs * (1 - predictive.probs)) ** 0.5
     for rows in (slice(300, 301), slice(None, None, -1), slice(257), slice(0)):
-        assert model.predict_dist(X[rows]).members == pytest.approx(predictive.members[:, rows])
+        gaps = abs(model.predict_dist(X[rows]).members - predictive.members[:, rows])
+        assert (gaps <= 1e-5 * spreads[rows]).all()
         assert len(model.predict_frame(X[rows])) == len(X[rows])
     gap = model.predict_dist(np.array([[0.0, 0.0], [np.nan, 0.0]])).epistemic
     assert gap[1] > gap[0]

@@ -41,4 +41,5 @@ def test_a_curve_is_doubted_beyond_the_range_and_a_line_much_less():
     inside = curve.predict_dist(X)
     curve.fitted_ = replace(curve.fitted_, ignorance=None)
     assert (curve.predict_dist(X).total == inside.total).all()
-    assert beliefs[0].aleatoric == pytest.approx(curve.predict_dist(far).aleatoric, rel=0.01)
+    at_the_edge = curve.predict_dist(X.max(keepdims=True)).aleatoric[0]
+    assert beliefs[0].aleatoric == pytest.approx(at_the_edge, rel=0.01)

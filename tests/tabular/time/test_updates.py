@@ -66,7 +66,7 @@ def test_class_probabilities_follow_a_new_share():
     model = dubio.Classifier("gp").fit(X[:300], y[:300])
     before, sets = metrics.nll(y[1000:], model.predict_dist(X[1000:])), []
     for first in range(300, 1000, 20):
-        sets.append(model.predict_set(X[first : first + 20]))
+        sets.append(model.predict_set(X[first : first + 20], per_class=False))
         model.update(X[first : first + 20], y[first : first + 20])
     assert metrics.nll(y[1000:], model.predict_dist(X[1000:])) < 0.7 * before
     assert metrics.coverage(y[300:1000], np.concatenate(sets)) == pytest.approx(0.9, abs=0.02)
