@@ -50,7 +50,7 @@ def fitted(X, y, classifies):
 def scores(model, peer, X, y):
     """Coverage at 90%, and the interval score or log loss over the peer's."""
     if peer.reach is None:
-        cover = metrics.coverage(y, model.predict_set(X), classes=model.classes_)
+        cover = metrics.coverage(y, model.predict_set(X, per_class=False), classes=model.classes_)
         return cover, metrics.nll(y, model.predict_dist(X)) / peer.score(X, y)
     intervals = model.predict_interval(X)
     return metrics.coverage(y, intervals), metrics.interval_score(y, intervals) / peer.score(X, y)

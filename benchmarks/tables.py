@@ -44,7 +44,7 @@ def classification_scores(split):
     model, seconds = timed(dubio.Classifier().fit, split.X, split.y)
     boosted, boosted_seconds = timed(peers.catboost_classifier, split.X, split.y)
     probs = boosted.predict_proba(peers.as_categories(split.X_test)[0])
-    sets = model.predict_set(split.X_test)
+    sets = model.predict_set(split.X_test, per_class=False)
     return {
         "log loss": metrics.nll(split.y_test, model.predict_dist(split.X_test)),
         "catboost": log_loss(split.y_test, probs, labels=boosted.classes_),
