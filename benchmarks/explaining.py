@@ -10,7 +10,7 @@ from sklearn.datasets import make_friedman1
 import dubio
 
 PARTS = ("prediction", "aleatoric", "epistemic", "novelty")
-JUDGED_ROWS, TIMED_ROWS = 30, 1000
+JUDGED_ROWS, PEER_ROWS, TIMED_ROWS = 20, 100, 1000
 
 
 def by_permutations(model, typical, X, n_passes):
@@ -27,7 +27,10 @@ def by_permutations(model, typical, X, n_passes):
 
 
 def speed(options):
-    """shap's passes grow until its error is dubio's, against an answer from 300 passes."""
+    """shap's passes grow until its error is dubio's, against an answer from 300 passes.
+
+    shap explains each row on its own, so it is timed on a tenth of them.
+    """
     seed = 5 if options.validation else 6
     X, y = make_friedman1(3000 + TIMED_ROWS, 20, noise=1, random_state=seed)
     tables = {
@@ -48,7 +51,8 @@ def speed(options):
         for n_passes in (4, 6, 8, 10, 12, 14, 17, 20, 24, 28, 33, 40, 50):
             if (theirs := error(by_permutations(model, found.typical, some, n_passes))) <= own:
                 break
-        peer = timed(by_permutations, model, found.typical, split.X_test, n_passes)[1]
+        peer = timed(by_permutations, model, found.typical, split.X_test[:PEER_ROWS], n_passes)[1]
+        peer *= TIMED_ROWS / PEER_ROWS
         rows[name] = {"error": own, "s": seconds, "shap error": theirs, "passes": n_passes}
         rows[name] |= {"shap s": peer, "speed-up": peer / seconds}
     report(rows)
