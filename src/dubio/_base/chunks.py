@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+import numpy as np
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
@@ -25,7 +26,7 @@ def chunk_slices(values: Tensor, size: int, axis: int = 0) -> list[slice]:
 @overridable
 def needed_for_any(mask: Tensor) -> bool:
     """Guards work that changes nothing where `mask` is False, and so may always be done."""
-    return bool(mask.any())
+    return bool(np.count_nonzero(mask.numpy()) if mask.is_cpu else mask.any())  # NumPy is quicker.
 
 
 @overridable

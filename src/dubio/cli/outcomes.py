@@ -15,10 +15,10 @@ from dubio.files import cells
 from dubio.files.reading import read_batches
 from dubio.files.table import Table, spelled_as
 from dubio.files.totals import check_no_totals
-from dubio.tabular.answering.predictor import CHUNK_ROWS
 from dubio.tabular.estimators import AnyEstimator
 from dubio.tabular.estimators.classifier import Classifier
 from dubio.tabular.estimators.regressor import Regressor
+from dubio.tabular.fitting.fitted import Fitted
 from dubio.tabular.targets.labels import as_binary
 
 
@@ -85,8 +85,8 @@ def with_outcomes(
             y: Outcomes = np.full(len(frame), np.nan)
         else:
             y = _read(model, frame, names, dialect)
-        for start in range(0, max(len(frame), 1), CHUNK_ROWS):
-            rows = slice(start, start + CHUNK_ROWS)
+        for start in range(0, max(len(frame), 1), Fitted.chunk_rows):
+            rows = slice(start, start + Fitted.chunk_rows)
             yield inputs_of(model, batch.holding(frame.iloc[rows]), given.decimal), y[rows]
 
 

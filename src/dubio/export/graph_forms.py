@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dubio._base.chunks import chunk_slices, merging_order, needed_for_any, rows_where
+from dubio._base.comparing import as_bytes, compared
 from dubio._base.neighbours import nearest
 from dubio.predictive.families import Family, normal_cdf
 from dubio.predictive.mixture import solve_quantiles, solve_roughly
@@ -56,6 +57,8 @@ _FORMS: dict[object, Callable[..., object]] = {
     merging_order: lambda mask: (
         torch.arange(mask.shape[0]) + mask.long() * torch.ones_like(mask).sum()
     ),
+    compared: lambda relation, left, right: relation(left, right),
+    as_bytes: lambda flags: flags.to(torch.uint8),
     nearest: _nearest,
     solve_quantiles: _solve_quantiles,
     solve_roughly: _solve_roughly,

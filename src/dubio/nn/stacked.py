@@ -18,6 +18,9 @@ from dubio.nn.roles import Options, Stacked, Wrapper
 from dubio.predictive.latent import Latent
 from dubio.storage import storable
 
+# A product with fewer columns than this is several times quicker when it is transposed.
+_FEW_OUTPUTS = 16
+
 
 class StackedLinear(Stacked):
     """M linear layers in one product: `[N, in]` or `[M, N, in]` to `[M, N, out]`.
@@ -41,10 +44,17 @@ class StackedLinear(Stacked):
         return stacked
 
     def forward(self, x: Tensor) -> Tensor:
-        members, n_in, _ = self.weight.shape
+        members, n_in, n_out = self.weight.shape
         if x.ndim not in (2, 3) or x.shape[-1] != n_in:
             raise ValueError(f"the layer takes rows of {n_in} inputs; got shape {list(x.shape)}")
-        return torch.baddbmm(self.bias, x.expand(members, -1, -1), self.weight)
+        x = x.expand(members, -1, -1)
+        if n_out < _FEW_OUTPUTS:
+            return self.by_output(x).mT.contiguous()
+        return torch.baddbmm(self.bias, x, self.weight)
+
+    def by_output(self, x: Tensor) -> Tensor:
+        """From `[M, N, inputs]` to `[M, outputs, N]`."""
+        return torch.baddbmm(self.bias.mT, self.weight.mT, x.mT)
 
     def extra_repr(self) -> str:
         return "{1}, {2}, members={0}".format(*self.weight.shape)

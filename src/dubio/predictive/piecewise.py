@@ -12,7 +12,10 @@ from dubio.predictive.families import LocationScale, Normal, normal_cdf
 
 
 class Pieces(NamedTuple):
-    """Where each piece starts and stops, and the moments of a standard Normal clamped to each."""
+    """Where each piece starts and stops, and the moments of a standard Normal clamped to each.
+
+    Work is laid out one piece after another, since a short last axis is slow.
+    """
 
     starts: Tensor
     stops: Tensor
@@ -21,10 +24,12 @@ class Pieces(NamedTuple):
 
     def at(self, probit: Tensor) -> Tensor:
         """What each piece's slope multiplies, on a new last axis."""
-        return probit[..., None].clamp(self.starts, self.stops) - self.means
+        starts, stops, means = (own.view(-1, *[1] * probit.ndim) for own in self[:3])
+        return (probit.clamp(starts, stops) - means).movedim(0, -1)
 
     def std(self, slopes: Tensor) -> Tensor:
-        return (slopes @ self.covariance * slopes).sum(-1).sqrt()
+        by_piece = slopes.movedim(-1, 0).reshape(slopes.shape[-1], -1)
+        return (self.covariance @ by_piece * by_piece).sum(0).sqrt().view(slopes.shape[:-1])
 
 
 @cache

@@ -31,8 +31,7 @@ from dubio.tabular.members.own import given
 from dubio.tabular.totals.frames import Grouping, as_frame, grouped
 from dubio.tabular.totals.summing import summed
 
-# Rows predicted at once: enough to hide Python's overhead, few enough to keep memory small.
-CHUNK_ROWS, _DOUBT_ROWS = 8192, 1024
+_DOUBT_ROWS = 1024
 # Reading has a cost for each column, so it takes more cells at a time than predicting does.
 _READ_CELLS, _CHUNK_CELLS = 1 << 23, 1 << 21
 _UNUSUAL_SHARE = 0.15
@@ -225,7 +224,7 @@ class Predictor(TableModel[Fitted[Targets]]):
         return as_table(wide.summary(words)), words
 
     def _chunks(
-        self, X: TableLike, max_rows: int = CHUNK_ROWS, *, cells_only: bool = False
+        self, X: TableLike, max_rows: int | None = None, *, cells_only: bool = False
     ) -> Iterator[Chunk]:
         fitted = self._fitted()
         table, words = self._table(X)
@@ -235,6 +234,7 @@ class Predictor(TableModel[Fitted[Targets]]):
         matched = self._matched(table)
         answers = None if cells_only else self._given_answers(X, table)
         n_rows, n_columns = matched.frame.shape
+        max_rows = max_rows or fitted.chunk_rows
         at_once = max(_READ_CELLS // n_columns, 1)
         for first in range(0, max(n_rows, 1), at_once):
             frame = matched.frame if n_rows <= at_once else matched.frame.iloc[first:][:at_once]
@@ -287,11 +287,10 @@ class Predictor(TableModel[Fitted[Targets]]):
         """Intervals or sets, from `find(predictive, by=groups)`."""
         groups = self.groups_of(X, by)
 
-        @torch.inference_mode()  # Without its records, a few rows take a sixth less time.
         def regions(chunk: Chunk) -> Tensor:
-            return find(
-                self._predicted(chunk), by=None if groups is None else groups[chunk.positions]
-            )
+            own_groups = None if groups is None else groups[chunk.positions]
+            with torch.inference_mode():  # Without its records, a few rows take a sixth less time.
+                return find(self._predicted(chunk), by=own_groups)
 
         parts = list(in_parallel(regions, self._chunks(X)))
         return parts[0] if len(parts) == 1 else torch.cat(parts)

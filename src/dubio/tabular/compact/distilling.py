@@ -26,12 +26,12 @@ Ask = Callable[[Tensor], Tensor | None]
 MIN_ROWS = 20
 _CHECKED_SHARE, _MAX_CHECKED = 0.12, 1000
 # For a teacher of 1,000 rows. Both grow more slowly than the rows, as the time of a fit does.
-_QUESTIONS, _QUESTION_GROWTH, _MAX_QUESTIONS = 9000, 0.45, 120_000
+_QUESTIONS, _QUESTION_GROWTH, _MAX_QUESTIONS = 12_000, 0.45, 120_000
 _STEPS, _STEP_GROWTH, _MAX_STEPS = 550, 0.4, 5000
 _STEPS_OF_LARGER = 800  # At least.
 _CHUNK_ROWS = 4096
 # The larger network is taught only if the smaller would cost more than this share of the score.
-_SIZES = (Size(32, 2, 24), Size(96, 6, 128))
+_SIZES = (Size(32, 2, 24, 1.0), Size(96, 12, 128, 6.0))
 _SLIGHT_HARM, _NOTABLE_HARM = 0.01, 0.03
 _CHECKED_PROBITS = torch.special.ndtri((torch.arange(20).double() + 0.5) / 20)
 

@@ -7,7 +7,7 @@ from dubio.tabular.features.columns import Category
 from dubio.tabular.features.encoder import Encoder
 
 # The shares of rows that are changed in each way. A row may be changed in several.
-_SWAPPED, _SHUFFLED, _BETWEEN, _BEYOND, _WITH_GAPS = 0.75, 0.08, 0.35, 0.1, 0.12
+_SWAPPED, _SHUFFLED, _BETWEEN, _BEYOND, _WITH_GAPS = 0.5, 0.08, 0.35, 0.1, 0.12
 _JITTER = 0.05  # Of a column's standard deviation.
 _FURTHEST = 1.5  # Ranges past the end.
 _FEW_VALUES = 12

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic
+from typing import ClassVar, Generic
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Network:
     """Two hidden layers over the encoded inputs, cosines of the `periodic` ones, and embeddings.
 
     Inputs are held within the `limits` that it was taught. One that is unknown counts as zero, and
-    adds its row of `gaps` to the first layer. Codes start at `first_levels` in the `embeddings`.
+    adds its column of `gaps` to the first layer. Codes start at `first_levels` in the `embeddings`.
     """
 
     limits: Tensor
@@ -47,20 +47,22 @@ class Network:
         return self.limits.unbind()
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x.to(self.gaps.dtype).clamp(*self._limits)
-        bias = self.biases[0]
-        if needed_for_any(is_unknown := x.isnan()):
-            x, bias = x.masked_fill(is_unknown, 0), torch.addmm(bias, is_unknown.to(x), self.gaps)
-        waves = torch.addcmul(self.phases, x.index_select(1, self.periodic), self.frequencies).cos()
-        parts = [x, waves]
+        """From `[inputs, N]` to `[outputs, N]`."""
+        x, bias = x.clamp(*self._limits), self.biases[0]
+        if needed_for_any(x.sum(0).isnan()):
+            is_unknown = x.isnan()
+            x, bias = x.masked_fill(is_unknown, 0), torch.addmm(bias, self.gaps, is_unknown.to(x))
+        angles = torch.addcmul(self.phases, x.index_select(0, self.periodic), self.frequencies)
+        parts = [x, angles.cos()]
         if n_codes := len(self.first_levels):
-            levels = functional.embedding(
-                x[:, -n_codes:].long() + self.first_levels, self.embeddings
-            )
-            parts = [x[:, :-n_codes], waves, levels.flatten(1)]
-        hidden = torch.addmm(bias, torch.cat(parts, 1), self.weights[0])
+            rows = x[-n_codes:].long() + self.first_levels
+            levels = functional.embedding(rows, self.embeddings).mT.flatten(0, 1)
+            parts = [x[:-n_codes], parts[1], levels]
+        hidden = torch.addmm(bias, self.weights[0], torch.cat(parts))
         for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
-            hidden = torch.addmm(bias, functional.silu(hidden, not hidden.requires_grad), weight)
+            hidden = torch.addmm(
+                bias, weight, functional.hardswish(hidden, not hidden.requires_grad)
+            )
         return hidden
 
 
@@ -80,8 +82,8 @@ class Student:
 
     def answer(self, x: Tensor, target_map: TargetMap) -> tuple[Predictive, Tensor]:
         """The belief about encoded rows, and their loss."""
-        parts = [self.network(x[rows]) for rows in chunk_slices(x, _PASS_ROWS)]
-        outputs = (parts[0] if len(parts) == 1 else torch.cat(parts)).double()
+        parts = [self.network(x[rows].T) for rows in chunk_slices(x, _PASS_ROWS)]
+        outputs = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).double().T
         loss = outputs[:, 0].relu().square()
         if self.knots is None:
             return ClassPredictive(outputs[None, :, 2:], unexplained=outputs[:, 1].exp()), loss
@@ -95,7 +97,7 @@ class Student:
         return RegressionPredictive(mixture, target_map, share), loss
 
     def predict(self, x: Tensor) -> Predictive:
-        return self.answer(x, TargetMap.build())[0]
+        return self.answer(x.float(), TargetMap.build())[0]
 
 
 def as_read(encoder: Encoder, ignorance: Ignorance, cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,11 +107,11 @@ def as_read(encoder: Encoder, ignorance: Ignorance, cells: Tensor) -> tuple[Tens
     """
     loss: Tensor | None = None
     if (lost_cells := ignorance.lost_cells) is not None:
-        values = cells.index_select(1, lost_cells.cells)
+        values = cells.T.index_select(0, lost_cells.cells).T
         if needed_for_any(lost := lost_cells.find(values)):
             cells = encoder.with_leads(cells, values.masked_fill(lost, torch.nan))
             loss = lost_cells.alone(lost)
-    x = encoder.encode(cells)
+    x = encoder.encode_quickly(cells)
     end_loss = ignorance.within_range(x)[1]
     return x, end_loss if loss is None else loss + end_loss, end_loss
 
@@ -120,6 +122,7 @@ class FittedStudent(Fitted[Targets], Generic[Targets]):
     """`fidelity` says how closely it follows its teacher, on rows that it was not taught."""
 
     fidelity: dict[str, float]
+    chunk_rows: ClassVar[int] = 16_384
 
     def informed(self, inputs: Inputs) -> Informed:
         assert isinstance(self.core, Student)

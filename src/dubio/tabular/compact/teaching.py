@@ -34,11 +34,12 @@ _huber = partial(functional.huber_loss, reduction="none", delta=0.5)
 
 
 class Size(NamedTuple):
-    """Of each hidden layer, and the cosines of each number and of all."""
+    """Of each hidden layer, the cosines of each number and of all, and their cycles a deviation."""
 
     width: int
     frequencies: int
     max_cosines: int
+    max_frequency: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +74,7 @@ class Lessons:
         else:
             assert isinstance(belief, RegressionPredictive)
             parts = _of_numbers(belief, informed.loss[:, None] * teacher.ignorance.signal)
-        return cls(*(part.float() for part in (x, root_loss, *parts)))
+        return cls(*(part.float() for part in (x.contiguous(), root_loss, *parts)))
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
@@ -135,8 +136,8 @@ def taught(
     optimizer = Soap(trained, _LEARNING_RATE, weight_decay=0.003)
 
     def current() -> Network:
-        # Soap rotates weights that have an axis of members.
-        return replace(network, weights=[own[0] for own in network.weights])
+        # Soap rotates weights of the shape [members, inputs, outputs].
+        return replace(network, weights=[own[0].T for own in network.weights])
 
     for step in range(n_steps):
         share = step / n_steps
@@ -146,11 +147,12 @@ def taught(
         batch = lessons[torch.randint(len(lessons.x), [_BATCH_ROWS])]
         with torch.enable_grad():
             optimizer.zero_grad()
-            batch.loss(current()(batch.x), classifies=classifies).backward()
+            batch.loss(current()(batch.x.T).T, classifies=classifies).backward()
         optimizer.step()
     for weight in trained:
         weight.requires_grad_(False).grad = None
-    return Student(current(), None if classifies else KNOTS)
+    network = replace(network, weights=[own.contiguous() for own in current().weights])
+    return Student(network, None if classifies else KNOTS)
 
 
 def _untrained(
@@ -162,7 +164,9 @@ def _untrained(
     limits[:, layout.n_plain :] = torch.tensor([[0] * n_codes, layout.code_sizes])
     count = min(size.frequencies, size.max_cosines // max(layout.n_numbers, 1))
     periodic = torch.arange(layout.n_numbers).repeat(count)
-    bands = torch.logspace(-1, 0, count).repeat_interleave(layout.n_numbers)
+    bands = torch.logspace(-1, math.log10(size.max_frequency), count).repeat_interleave(
+        layout.n_numbers
+    )
     if classifies:
         start = torch.cat([lessons.epistemic.mean()[None], lessons.answers.mean(0)])
     else:
@@ -175,15 +179,21 @@ def _untrained(
     weights = [torch.randn(1, a, b) / math.sqrt(2 * a) for a, b in pairwise(sizes)]
     weights[-1] *= 0.1
     network = Network(
-        limits=limits,
+        limits=limits[..., None],
         periodic=periodic,
-        frequencies=torch.randn(len(periodic)) * bands * math.tau,
-        phases=torch.rand(len(periodic)) * math.tau,
-        first_levels=torch.tensor([0, *accumulate(layout.code_sizes)][:-1], dtype=torch.long),
+        frequencies=(torch.randn(len(periodic)) * bands * math.tau)[:, None],
+        phases=torch.rand(len(periodic), 1) * math.tau,
+        first_levels=torch.tensor([0, *accumulate(layout.code_sizes)][:-1], dtype=torch.long)[
+            :, None
+        ],
         embeddings=0.1 * torch.randn(sum(layout.code_sizes), _EMBEDDING_SIZE),
-        gaps=torch.zeros(x.shape[1], width),
+        gaps=torch.zeros(width, x.shape[1]),
         weights=weights,
-        biases=[torch.zeros(width), torch.zeros(width), functional.pad(start, (1, 0))],
+        biases=[
+            torch.zeros(width, 1),
+            torch.zeros(width, 1),
+            functional.pad(start, (1, 0))[:, None],
+        ],
     )
     trained = [network.frequencies, network.phases, network.embeddings, network.gaps]
     return network, [own.requires_grad_() for own in (*trained, *weights, *network.biases)]

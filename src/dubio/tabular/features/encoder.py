@@ -1,8 +1,7 @@
 """A table as one matrix: numbers, then flags, then codes. NaN marks what training never saw."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -13,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor, check_columns
 from dubio._base.chunks import chunk_slices
 from dubio._base.privacy import blurred
@@ -23,14 +23,14 @@ from dubio.files.table import Table
 from dubio.storage import storable
 from dubio.tabular.features import columns
 from dubio.tabular.features.columns import Category, Column, Date, Ignored, Number, Text
+from dubio.tabular.features.input_map import InputMap
 from dubio.tabular.features.layout import Layout
-from dubio.tabular.features.scaling import Scaling, Scalings
+from dubio.tabular.features.scaling import Scaling
 
 # Each opinion has its own, so more of them show a gap's effect more evenly.
 _IMPUTATIONS = 16
-_FEW_ROWS = 16
+_FEW_ROWS, _MANY_ROWS = 16, 5000
 _CELLS_AT_ONCE = 1 << 17
-_NUMBER, _FLAG, _CATEGORY, _REPEATED, _UNUSED = range(5)
 
 
 @dataclass(frozen=True)
@@ -136,21 +136,23 @@ class Encoder:
         if 0 < len(frame) <= _FEW_ROWS and (few := self._read_plainly(frame)) is not None:
             return few
         kinds = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True))
-        # Columns that are numbers already come out together, since each look-up is slow.
+        # Columns that are numbers already come out together, unless the copy would cost more.
         ready = [n for n, style in styles.items() if kinds[n].kind in "fiub" and style.takes_any]
-        block = (frame if ready == list(kinds) else frame[ready]).to_numpy(float, na_value=np.nan)
-        if np.isinf(block).any():
-            ready = []  # Reading them one by one names the cell.
-        elif len(ready) == sum(self._widths):
-            return as_tensor(block)
+        numbers: Iterable[Floats]
+        if len(frame) > _MANY_ROWS:
+            numbers = (frame[name].to_numpy(float) for name in ready)
+        else:
+            numbers = frame[ready].to_numpy(float, na_value=np.nan).T
+        # An infinite cell is left to its column's own reading, which names it.
+        pairs = zip(ready, numbers, strict=True)
+        found = {name: own[:, None] for name, own in pairs if not np.isinf(own).any()}
 
         # A table may be saved with another decimal mark than training's. Only inputs can show that.
         decimal = table.decimal
         marks = {style.decimal for style in styles.values()}
-        if decimal is None and len(marks) == 1 and len(ready) < len(styles):
+        if decimal is None and len(marks) == 1 and len(found) < len(styles):
             plain = marks == {"."} and table.separator == ","
             decimal = decimal_mark(frame, styles) or ("." if plain else None)
-        found = dict(zip(ready, block.T[..., None], strict=False))
         for column in self.columns:
             if column.name in found or isinstance(column, Ignored):
                 continue
@@ -190,7 +192,7 @@ class Encoder:
 
     @cached_property
     def leads(self) -> list[Lead]:
-        positions = {cell: place for place, cell in enumerate(self._inputs.order.tolist())}
+        positions = self._inputs.positions
         starts = accumulate(self._widths, initial=0)
         leads = []
         for index, (column, own, cell) in enumerate(
@@ -216,10 +218,14 @@ class Encoder:
         return list(cells.split(self._widths, 1))
 
     def encode(self, cells: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        """`[N, inputs]`, worked out in double precision."""
         chunks = chunk_slices(cells, _CELLS_AT_ONCE // cells.shape[1])
-        if len(chunks) == 1:
-            return self._inputs(cells.contiguous()).to(dtype)
-        return torch.cat([self._inputs(cells[rows].contiguous()).to(dtype) for rows in chunks])
+        parts = [self._inputs(cells[own].T.contiguous(), torch.float64).T for own in chunks]
+        return torch.cat([part.to(dtype) for part in parts]).contiguous()
+
+    def encode_quickly(self, cells: Tensor) -> Tensor:
+        """`encode`, worked out in single precision, and laid out one input after another."""
+        return self._inputs(cells.T, torch.float32).T
 
     def design_matrix(self, cells: Tensor, unseen_distance: float) -> Tensor:
         """A one, standardised columns, one-hot categories and gap flags, for a linear model."""
@@ -276,54 +282,5 @@ class Encoder:
         )
 
     @cached_property
-    def _inputs(self) -> "_Inputs":
-        return _Inputs(self._sources, self.max_one_hot)
-
-
-class _Inputs:
-    """From cells to a network's inputs. Each kind of input keeps the order of the columns."""
-
-    def __init__(self, sources: list[Scaling | Category], max_one_hot: int) -> None:
-        numeric = {cell: s for cell, s in enumerate(sources) if isinstance(s, Scaling)}
-        sizes = {cell: s.size for cell, s in enumerate(sources) if isinstance(s, Category)}
-        self.scalings = scalings = Scalings([numeric.get(cell) for cell in range(len(sources))])
-        self.categories = [cell for cell, size in sizes.items() if size > max_one_hot]
-        hot = [(p, level) for p, n in sizes.items() if n <= max_one_hot for level in range(n)]
-        self.one_hot = torch.tensor([cell for cell, _ in hot], dtype=torch.long)
-        self.levels = torch.tensor([level for _, level in hot], dtype=torch.float64)
-        # The kind and the cell of each value that `__call__` computes.
-        computed = [
-            *((_scaled_kind(source), cell) for cell, source in enumerate(sources)),
-            *((_FLAG, cell) for cell in scalings.gaps_of),
-            *((_NUMBER, cell) for cell in scalings.ranks_of),
-            *((_REPEATED, cell) for cell in scalings.codes_of),
-            *((_FLAG, cell) for cell, _ in hot),
-            *((_CATEGORY, cell) for cell in self.categories),
-        ]
-        counts = Counter(kind for kind, _ in computed)
-        order = sorted(range(len(computed)), key=computed.__getitem__)
-        self.order = torch.tensor(order[: len(order) - counts[_UNUSED]])
-        self.is_in_order = self.order.tolist() == order == list(range(len(sources)))
-        self.n_numbers, self.n_flags = counts[_NUMBER], counts[_FLAG]
-        self.n_categories = len(self.categories)
-        self.code_sizes = [sizes[cell] for cell in self.categories]
-        self.code_sizes += [numeric[cell].code_size for cell in scalings.codes_of]
-
-    def __call__(self, cells: Tensor) -> Tensor:
-        parts = self.scalings(cells)
-        if len(self.one_hot):
-            # One for the level itself, zero for others, and NaN for a level never seen.
-            gaps = cells.gather(1, self.one_hot.expand(cells.shape[0], -1)) - self.levels
-            parts.append((1 - gaps.abs()).clamp(min=0))
-        if self.categories:
-            parts.append(cells[:, self.categories])
-        if self.is_in_order:
-            return parts[0]
-        joined = torch.cat(parts, 1)
-        return joined.gather(1, self.order.expand(joined.shape[0], -1))
-
-
-def _scaled_kind(source: Scaling | Category) -> int:
-    if isinstance(source, Category):
-        return _UNUSED
-    return _FLAG if source.binary else _NUMBER
+    def _inputs(self) -> InputMap:
+        return InputMap(self._sources, self.max_one_hot)

@@ -33,6 +33,8 @@ class Layout:
 
     def coordinates(self, x: Tensor) -> Tensor:
         """Rows as points, for distances. A code becomes a corner of a cube; NaN stays NaN."""
+        if not self.n_categories:
+            return x[:, : self.n_plain]
         codes = x[:, self.n_plain : self.n_plain + self.n_categories, None]
         powers = 2.0 ** torch.arange(self.code_bits, device=x.device)
         bits = (codes * self.code_multiplier / powers).floor() % 2

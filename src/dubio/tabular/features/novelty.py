@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from dubio._base.chunks import chunk_slices
+from dubio._base.chunks import chunk_slices, needed_for_any, rows_where
 from dubio._base.neighbours import fewest_apart, nearest, nearest_apart
 from dubio.storage import storable
 
@@ -19,10 +19,10 @@ _FOLDS, _STEP_ROWS = 5, 2000
 # size, so no cluster ends with under ten.
 _CLUSTER_ROWS, _MIN_SIZES = 20, (4, 8, 10)
 _AXES, _CANDIDATES = 4, 3  # More of either follow the rows more closely, and cost time.
-_AXIS_FLOOR = (
-    0.5  # Of the typical variance. An axis along which a cluster spreads less counts little.
-)
+# Of the typical variance. An axis along which a cluster spreads less counts little.
+_AXIS_FLOOR = 0.5
 _CELLS_PER_PASS = 1 << 20
+_ROUNDING = 1e-4
 
 
 @storable("clusters")
@@ -61,6 +61,16 @@ class Clusters:
             along = offsets[:, :, None] @ self.axes[found[rows]].to(offsets)
             allowed.append(along.square().sum((2, 3)))
         return (squares - torch.cat(allowed)).amin(1).clamp(min=0)
+
+    def squared_bound(self, queries: Tensor) -> Tensor:
+        """To the nearest mean, which is no less than `squared_distance`, and far quicker."""
+        queries, means = queries.float(), self.means.float()
+        lengths, size = means.square().sum(1), _CELLS_PER_PASS // (4 * len(means))
+        least = [
+            torch.addmm(lengths, queries[rows], means.T, alpha=-2).amin(1)
+            for rows in chunk_slices(queries, size)
+        ]
+        return torch.cat(least) + queries.square().sum(1) * (1 + _ROUNDING)
 
 
 def _axes(deviations: Tensor, own: Tensor, sizes: Tensor) -> Tensor:
@@ -113,9 +123,21 @@ class Novelty:
 
     def distance(self, x: Tensor, n_unseen: Tensor | int = 0) -> Tensor:
         """Each value of a kind never seen puts a row past any held-out one, by `unseen_margin`."""
-        squares = self.clusters.squared_distance((x.nan_to_num() - self.centre) @ self.whitening)
+        squares = self.clusters.squared_distance(self._whitened(x))
         past_all = self.held_out_distances[-1].square() + self.unseen_margin
         return (squares + n_unseen * past_all).sqrt()
+
+    def distance_past(self, x: Tensor, usual: float) -> Tensor:
+        """The `distance`, but at least `usual`. Most rows then need no exact search."""
+        points = self._whitened(x)
+        found = torch.full_like(points[:, 0], usual)
+        if needed_for_any(may_be_past := ~(self.clusters.squared_bound(points) < usual**2)):
+            rows = rows_where(may_be_past)
+            found[rows] = self.clusters.squared_distance(points[rows]).sqrt().clamp(min=usual)
+        return found
+
+    def _whitened(self, x: Tensor) -> Tensor:
+        return (x.nan_to_num() - self.centre) @ self.whitening
 
     def rank(self, distance: Tensor) -> Tensor:
         """The share of held-out rows at a smaller distance."""

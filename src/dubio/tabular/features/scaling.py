@@ -59,7 +59,7 @@ class Scaling:
         if len(distinct) > _FEW_VALUES:
             ranks = np.linspace(0, 1, _KNOTS)
             quantiles = as_tensor(np.quantile(blurred(distinct), ranks))
-            scaled = _soft_clip((quantiles - centre) / spread, _LINEAR_RANGE)
+            scaled = _asinh((quantiles - centre) / (spread * _LINEAR_RANGE))
             knots = quantiles if np.corrcoef(scaled.numpy(), ranks)[0, 1] < _EVEN else None
             repeated = distinct[counts >= _MIN_ROWS]
             if len(distinct) * _ROWS_PER_VALUE <= len(seen) and len(repeated) > _FEW_VALUES:
@@ -75,48 +75,55 @@ class Scaling:
 
 
 class Scalings:
-    """Many features' scalings, applied at once to `[N, features]`. A category's code has none.
+    """Many features' scalings, applied at once to `[features, N]`.
 
     Each `*_of` lists the features behind one of the results.
     """
 
-    def __init__(self, scalings: list[Scaling | None]) -> None:
-        own = {index: scaling for index, scaling in enumerate(scalings) if scaling is not None}
-        knots = {index: s.knots for index, s in own.items() if s.knots is not None}
-        edges = {index: s.edges for index, s in own.items() if s.edges is not None}
-        self.gaps_of = [index for index, scaling in own.items() if scaling.flags_gaps]
-        self.ranks_of, self.codes_of = list(knots), list(edges)
-        self.knots = torch.stack(list(knots.values())) if knots else None
+    def __init__(self, scalings: list[Scaling]) -> None:
+        knots = {index: s.knots for index, s in enumerate(scalings) if s.knots is not None}
+        edges = {index: s.edges for index, s in enumerate(scalings) if s.edges is not None}
+        gaps_of = [index for index, scaling in enumerate(scalings) if scaling.flags_gaps]
+        self.gaps_of, self.ranks_of, self.codes_of = (
+            torch.tensor(list(own), dtype=torch.long) for own in (gaps_of, knots, edges)
+        )
         self.edges = pad_sequence(list(edges.values()), True, np.inf) if edges else None
+        self.ranks = _Ranks(torch.stack(list(knots.values()))) if knots else None
         # As tensors, because an exported graph would round plain numbers to float32.
-        numbers = [(s.centre, s.spread, s.linear_range) if s else (0, 1, 1) for s in scalings]
+        numbers = [(s.centre, s.spread * s.linear_range, s.linear_range) for s in scalings]
         columns = torch.tensor(numbers, dtype=torch.float64).T.contiguous()
-        self.centres, self.spreads, self.linear_ranges = columns
-        self.fills = torch.full_like(self.centres, torch.nan)
-        self.fills[self.gaps_of] = self.centres[self.gaps_of]
+        self.centres, self.widths, self.linear_ranges = columns[..., None]
+        self.fills = self.centres[self.gaps_of]
 
-    def _ranks(self, values: Tensor) -> Tensor:
-        """From 0 to 1, for `[features, N]`."""
-        assert self.knots is not None
-        n_steps = self.knots.shape[1] - 1
-        steps = torch.searchsorted(self.knots[:, 1:-1].contiguous(), values).long()
-        starts, widths = self.knots.gather(1, steps), self.knots.diff().gather(1, steps)
-        return (steps + ((values - starts) / widths.clamp(min=1e-300)).clamp(0, 1)) / n_steps
-
-    def __call__(self, values: Tensor) -> list[Tensor]:
+    def __call__(self, values: Tensor, dtype: torch.dtype) -> list[Tensor]:
         """Every feature scaled; and then any gap flags, ranks of unit variance, and codes."""
         extras = []
-        if self.gaps_of:
-            gaps = values.isnan()
-            extras.append(gaps[:, self.gaps_of].to(values))
-            values = values.where(~gaps, self.fills)
-        if self.knots is not None:
-            extras.append((self._ranks(values[:, self.ranks_of].T.contiguous()).T - 0.5) * 12**0.5)
+        if len(self.gaps_of):
+            flagged = values.index_select(0, self.gaps_of)
+            gaps = flagged.isnan()
+            extras.append(gaps)
+            values = values.index_copy(0, self.gaps_of, torch.where(gaps, self.fills, flagged))
+        if self.ranks is not None:
+            extras.append(self.ranks(values.index_select(0, self.ranks_of)))
         if self.edges is not None:
-            coded = values[:, self.codes_of]
-            codes = torch.searchsorted(self.edges, coded.T.contiguous()).T
-            extras.append(codes + coded * 0)  # NaN stays NaN
-        return [_soft_clip((values - self.centres) / self.spreads, self.linear_ranges), *extras]
+            coded = values.index_select(0, self.codes_of)
+            extras.append(torch.searchsorted(self.edges, coded) + coded * 0)  # NaN stays NaN
+        standard = (values - self.centres).div_(self.widths).to(dtype)
+        scaled = _asinh(standard).mul_(self.linear_ranges.to(dtype))
+        return [scaled, *(extra.to(dtype) for extra in extras)]
+
+
+class _Ranks:
+    """Centred and of unit variance, by interpolation between each feature's `knots`."""
+
+    def __init__(self, knots: Tensor) -> None:
+        self.starts, self.inner = knots, knots[:, 1:-1].contiguous()
+        self.widths = knots.diff().clamp(min=1e-300)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        steps = torch.searchsorted(self.inner, values).long()
+        within = (values - self.starts.gather(1, steps)) / self.widths.gather(1, steps)
+        return ((steps + within.clamp(0, 1)) / self.widths.shape[1] - 0.5) * 12**0.5
 
 
 def _centre_and_spread(ordered: Floats, binary: bool) -> tuple[float, float]:
@@ -130,7 +137,7 @@ def _centre_and_spread(ordered: Floats, binary: bool) -> tuple[float, float]:
     return centre, extent if binary else extent * float(((inner - centre) / extent).std())
 
 
-def _soft_clip(values: Tensor, linear_range: Tensor | float) -> Tensor:
-    """asinh, written out because torch's own is several times slower."""
-    size = (values / linear_range).abs_().clamp_(max=1e30)
-    return (size * size).add_(1).sqrt_().add_(size).log_().mul_(values.sign()).mul_(linear_range)
+def _asinh(values: Tensor) -> Tensor:
+    """Written out, because torch's own is several times slower."""
+    size = values.abs().clamp_(max=1e18)
+    return (size * size).add_(1).sqrt_().add_(size).log_().mul_(values.sign())

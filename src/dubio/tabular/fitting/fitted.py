@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -108,6 +108,8 @@ class Fitted(Generic[Targets]):
     lead: float = 1.0
     shared: SharedErrors | None = None
     constant: Constant | None = None
+    # Rows predicted at once: enough to hide Python's overhead, few enough to keep memory small.
+    chunk_rows: ClassVar[int] = 8192
 
     @cached_property
     def calibration(self) -> Conformal:
@@ -206,7 +208,8 @@ class Fitted(Generic[Targets]):
                 loss[some] = lost_cells.loss(lost[some])
         rows = Rows(self.encoder.encode(cells), inputs.words, inputs.answers)
         inside, end_loss = ignorance.within_range(rows.x)
-        distance = self.novelty.distance(self.layout.coordinates(inside))
+        points = self.layout.coordinates(inside)
+        distance = self.novelty.distance_past(points, ignorance.usual_distance)
         loss = loss + end_loss + ignorance.distance_loss(distance)
         if self.targets.head.classifies or not needed_for_any(end_loss > 0):
             return Informed(self.believed(rows), loss, end_loss)

@@ -8,11 +8,14 @@ every training row. Rows like the training rows lose none.
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import gt, lt, ne
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from dubio._base.chunks import needed_for_any, rows_where
+from dubio._base.comparing import compared
 from dubio.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.predictive.base import without_lone_axis
 from dubio.storage import storable
@@ -37,8 +40,13 @@ class LostCells:
     slopes: Tensor
 
     def find(self, values: Tensor) -> Tensor:
-        is_wild = (values < self.limits[0]) | (values > self.limits[1])
-        return is_wild | (values.isnan() & self.needs_value)
+        low, high = self._limits
+        is_wild = compared(lt, values, low) | compared(gt, values, high)
+        return is_wild | (compared(ne, values, values) & self.needs_value)
+
+    @cached_property
+    def _limits(self) -> tuple[Tensor, ...]:
+        return self.limits.unbind()
 
     def alone(self, lost: Tensor) -> Tensor:
         """The loss if no cell would have stood in for another."""
@@ -72,28 +80,31 @@ class Ignorance:
 
     def within_range(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The rows drawn in to the ends, and the loss for having been beyond them."""
-        low, high, low_loss, high_loss = self._for_all_inputs(x.shape[1])
+        low, high, low_loss, high_loss = self._for_all_inputs(x.shape[1], x.dtype)
         inside = x.clamp(low, high)
         beyond = x - inside
         loss = beyond.abs().nansum(1)
         if needed_for_any(is_beyond := loss > 0):
             rows = rows_where(is_beyond)
-            own = beyond[rows].nan_to_num(0.0)
+            own = beyond[rows].nan_to_num(0.0).double()
+            loss = loss.double()
             loss[rows] = (own * own * high_loss.where(own > 0, low_loss)).sum(1)
-        return inside, loss
+        return inside, loss.double()
 
-    def _for_all_inputs(self, width: int) -> list[Tensor]:
+    def _for_all_inputs(self, width: int, dtype: torch.dtype) -> list[Tensor]:
         """The ends and their losses. Codes, which come last, have none."""
-        if width not in self._padded:
+        if dtype not in self._padded:
             gap = (0, width - self.ends.shape[1])
             parts = zip(
                 [*self.ends, *self.end_loss.view(2, -1)], (-math.inf, math.inf, 0, 0), strict=True
             )
-            self._padded[width] = [functional.pad(own, gap, value=fill) for own, fill in parts]
-        return self._padded[width]
+            self._padded[dtype] = [
+                functional.pad(own, gap, value=fill).to(dtype) for own, fill in parts
+            ]
+        return self._padded[dtype]
 
     @cached_property
-    def _padded(self) -> dict[int, list[Tensor]]:
+    def _padded(self) -> dict[torch.dtype, list[Tensor]]:
         return {}
 
     def distance_loss(self, distance: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from operator import gt
 
 import torch
 from torch import Tensor
 
-from dubio._base.chunks import chunk_slices
+from dubio._base.chunks import chunk_slices, needed_for_any
+from dubio._base.comparing import as_bytes, compared
 from dubio.storage import storable
 from dubio.tabular.problem import Rows
 
@@ -54,13 +56,15 @@ class Forest:
     def __call__(self, rows: Rows) -> Tensor:
         """`[N, outputs]`."""
         imputation, thresholds, leaves = self._by_precision[rows.x.dtype]
-        columns = torch.where(rows.x.isnan(), imputation, rows.x).T.contiguous()
+        columns = rows.x.T.contiguous()
+        if needed_for_any(columns.sum(0).isnan()):
+            columns = torch.where(columns.isnan(), imputation[:, None], columns)
         size = max(_CELLS_PER_PASS // self.leaves.shape[1], 256)
         parts = (columns[:, own] for own in chunk_slices(columns, size, axis=1))
         return torch.cat([self._sums(own, thresholds, leaves) for own in parts]) + self.bias
 
     def _sums(self, columns: Tensor, thresholds: Tensor, leaves: Tensor) -> Tensor:
-        answers = (columns.index_select(0, self.inputs) > thresholds).to(torch.uint8)
+        answers = as_bytes(compared(gt, columns.index_select(0, self.inputs), thresholds))
         leaf = answers.index_select(0, self.questions[-1])
         for level in reversed(range(len(self.questions) - 1)):
             leaf = leaf + leaf + answers.index_select(0, self.questions[level])

@@ -30,5 +30,6 @@ class Ensemble:
         if self.neighbourhood is not None:
             wider = torch.cat([x, self.neighbourhood(self.networks[0].layout.coordinates(x))], 1)
         outputs = [own(wider if own.architecture.n_extra else x) for own in self.networks]
-        predictive = self.head.likelihood.predictive(torch.cat(outputs))
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        predictive = self.head.likelihood.predictive(joined)
         return predictive if self.extrapolation is None else self.extrapolation.widen(predictive, x)

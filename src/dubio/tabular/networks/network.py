@@ -25,7 +25,7 @@ _START_NOISE, _MAX_NOISE = 0.01, 0.1  # Of variational weights. More blurs a pre
 # Cycles a standard deviation. At this frequency a cosine is nearly straight over the data.
 _MIN_FREQUENCY = 0.05
 # Rows in one pass, so that all members' activations stay in cache.
-PASS_ROWS = 256
+PASS_ROWS = 512
 _ANCHORED_START = 0.3
 
 
@@ -125,7 +125,12 @@ class TableNetwork(Stacked):
             weight.mul_(_ANCHORED_START)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = self.layers[-1](self.hidden(x))
+        last, hidden = self.layers[-1], self.hidden(x)
+        # Likelihoods read one output of all rows at a time, so this layout spares them a copy.
+        if isinstance(last, StackedLinear) and not self.training:
+            outputs = last.by_output(hidden).mT
+        else:
+            outputs = last(hidden)
         if not self.architecture.anchored:
             return outputs
         passed = x[..., -self.architecture.n_extra :] @ self.passing
@@ -215,4 +220,4 @@ class FrozenNetwork:
         run = (self.single if x.dtype == torch.float32 else self.module).forward
         if self.architecture.layers != "plain":
             run = Model(self.module, Categorical(), draws=self.architecture.draws).opinions()  # type: ignore[assignment]
-        return torch.cat([run(x[rows]) for rows in chunk_slices(x, PASS_ROWS)], 1)
+        return torch.cat([run(x[rows]).mT for rows in chunk_slices(x, PASS_ROWS)], 2).mT

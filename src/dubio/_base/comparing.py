@@ -1,0 +1,19 @@
+"""Comparisons of large tensors on the CPU, which NumPy does six times as fast as torch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dubio._base.arrays import Booleans, Floats
+from dubio._base.chunks import overridable
+
+
+@overridable
+def compared(relation: Callable[[Floats, Floats], Booleans], left: Tensor, right: Tensor) -> Tensor:
+    return torch.from_numpy(relation(left.numpy(), right.numpy()))
+
+
+@overridable
+def as_bytes(flags: Tensor) -> Tensor:
+    return flags.view(torch.uint8)
