@@ -39,7 +39,12 @@ def test_a_curve_is_doubted_beyond_the_range_and_a_line_much_less():
     assert (beliefs[0].epistemic_std > 2 * beliefs[1].epistemic_std).all()
 
     inside = curve.predict_dist(X)
+    # The stored range is a little wider than the rows', so that it does not give them away.
+    near = np.linspace(X.max(), 1.05, 2000)[:, None]
+    widened = curve.predict_dist(near)
     curve.fitted_ = replace(curve.fitted_, ignorance=None)
     assert (curve.predict_dist(X).total == inside.total).all()
-    at_the_edge = curve.predict_dist(X.max(keepdims=True)).aleatoric[0]
-    assert beliefs[0].aleatoric == pytest.approx(at_the_edge, rel=0.01)
+    plain = curve.predict_dist(near)
+    edge = (widened.total > plain.total * (1 + 1e-5)).argmax()
+    assert X.max() < near[edge] < X.max() + 0.1 * X.std()
+    assert beliefs[0].aleatoric == pytest.approx(plain.aleatoric[edge], rel=0.005)
