@@ -43,10 +43,10 @@ def plausibility(options):
     report(
         {
             "10,000 rows": {
-                "s": seconds,
-                "SciPy s": 100 * peer_seconds,
-                "median gap": np.median(abs(gaps)),
-                "SciPy ahead by": gaps.max(),
+                "Seconds": seconds,
+                "SciPy's seconds": 100 * peer_seconds,
+                "Median gap in support": np.median(abs(gaps)),
+                "SciPy is ahead by at most": gaps.max(),
             }
         }
     )
@@ -65,8 +65,8 @@ def abstention(options):
         )
         best = (2 * (power + 1) * risk) ** (1 / power)
         rows[f"p {power}, risk {risk}"] = {
-            "violated": np.mean(found > best),
-            "accepted / best": found.clip(0, 1).mean() / best,
+            "Share of broken promises": np.mean(found > best),
+            "Accepted, over the best": found.clip(0, 1).mean() / best,
         }
     report(rows)
 
@@ -83,12 +83,15 @@ def misses(options):
             ]
         ).clip(0, 1)
         missed = found / 2 + found**2 / 4
-        rows[f"risk {risk}"] = {"violated": np.mean(missed > risk), "missed": missed.mean()}
+        rows[f"risk {risk}"] = {
+            "Share of broken promises": np.mean(missed > risk),
+            "Share missed": missed.mean(),
+        }
     report(rows)
 
 
 def sets(options):
-    """`worst` is the least coverage of a class with 50 test rows, in standard errors from 0.9."""
+    """The least coverage of a class with 50 test rows, also in standard errors from 0.9."""
     rows = {}
     for name in chosen(datasets.BUSINESS_CLASSES | datasets.CLASSIFICATION, options):
         if name in datasets.BUSINESS_CLASSES:
@@ -99,15 +102,16 @@ def sets(options):
         model = dubio.Classifier().fit(split.X, split.y)
         is_class = split.y_test[:, None] == model.classes_
         counts = is_class.sum(0)
-        rows[name] = {"rarest": counts.min() / counts.mean()}
-        for kind, per_class in (("", None), ("smallest ", False)):
+        rows[name] = {"Rarest class over the mean": counts.min() / counts.mean()}
+        for kind, per_class in (("Default", None), ("Smallest", False)):
             found = model.predict_set(split.X_test, per_class=per_class)
             shares = (found & is_class).sum(0)[counts >= 50] / counts[counts >= 50]
-            errors = (shares - 0.9) / (0.09 / counts[counts >= 50]) ** 0.5
-            rows[name][f"{kind}least"] = min(shares, default=np.nan)
-            rows[name][f"{kind}worst"] = min(errors, default=np.nan)
-            rows[name][f"{kind}size"] = found.sum(1).mean()
-    report(rows)
+            rows[name][f"{kind}: worst class"] = min(shares, default=np.nan)
+            if per_class is None:
+                errors = (shares - 0.9) / (0.09 / counts[counts >= 50]) ** 0.5
+                rows[name]["In standard errors"] = min(errors, default=np.nan)
+            rows[name][f"{kind}: size"] = found.sum(1).mean()
+    report(rows, "Table")
 
 
 def costs(options):
@@ -115,15 +119,14 @@ def costs(options):
     split = datasets.business(options.data, "lending_club")
     model, is_bad = dubio.Classifier().fit(split.X, split.y), split.y_test == "bad"
     decided = model.decide(split.X_test, {"bad": {"good": 10}, "good": {"bad": 1}})
-    found = {"predict": model.predict(split.X_test), "decide": decided}
+    found = {"`predict`": model.predict(split.X_test), "`decide`": decided}
     report(
         {
-            "cost": {
+            "Cost": {
                 name: np.where(is_bad, 10, 1) @ (own != split.y_test) for name, own in found.items()
             }
         }
     )
-    print(dubio.evaluate(model, split.X_test, split.y_test, per_class=False))
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def compare(options, parts):
             label: metrics.auroc(score(usual), score(strange)) for label, score in scores.items()
         }
     table = pd.DataFrame(columns)
-    report(table.assign(mean=table.mean(axis=1)).to_dict("index"))
+    report(table.assign(Mean=table.mean(axis=1)).to_dict("index"), "Score")
 
 
 def test(options):

@@ -53,8 +53,13 @@ def speed(options):
                 break
         peer = timed(by_permutations, model, found.typical, split.X_test[:PEER_ROWS], n_passes)[1]
         peer *= TIMED_ROWS / PEER_ROWS
-        rows[name] = {"error": own, "s": seconds, "shap error": theirs, "passes": n_passes}
-        rows[name] |= {"shap s": peer, "speed-up": peer / seconds}
+        rows[name] = {
+            "Error": own,
+            "Seconds": seconds,
+            "shap's error": theirs,
+            "shap's passes": n_passes,
+        }
+        rows[name] |= {"shap's seconds": peer, "Speed-up": peer / seconds}
     report(rows)
 
 
@@ -75,7 +80,7 @@ def naming(options):
         # Near its median, the column adds nothing to the noise.
         is_named = found.aleatoric.abs().idxmax(axis=1) == "noisy"
         rows[seed]["aleatoric, off the median"] = is_named[new.noisy.abs() > 0.2].mean()
-    report(rows)
+    report(rows, "Seed")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from datasets import Split
-from harness import chosen, fastest, geometric_mean, mean_of, report, run, timed
+from harness import chosen, fastest, mean_of, progress, report, run, timed
 from lightgbm import LGBMRegressor
 from mapie.regression import TimeSeriesRegressor
 from mapie.subsample import BlockBootstrap
@@ -146,15 +146,15 @@ def numbers(options):
         split, aci = lightgbm_scores(table, start)
         score = metrics.interval_score(y, updated[1])
         rows[name] = {
-            "fixed": metrics.interval_score(y, fixed),
-            "cover": metrics.coverage(y, fixed),
-            "fixed/split": metrics.interval_score(y, fixed) / split,
-            "updated": score,
-            "updated/aci": score / aci,
-            "updated/enbpi": score / enbpi_score(table, start),
-            **{level: metrics.coverage(y, own) for level, own in zip(LEVELS, updated, strict=True)},
+            "No updates, over split conformal": metrics.interval_score(y, fixed) / split,
+            "No updates, 90% covers": metrics.coverage(y, fixed),
+            "Updated, over ACI": score / aci,
+            "Updated, over EnbPI": score / enbpi_score(table, start),
         }
-    print(report(rows).filter(like="/").agg(geometric_mean).round(3).to_string())
+        for level, own in zip(LEVELS, updated, strict=True):
+            rows[name][f"Updated, {level:.0%} covers"] = metrics.coverage(y, own)
+        progress(name, rows[name])
+    report(rows, "Table", geometric=[column for column in rows[name] if ", over" in column])
 
 
 def bike(options):
@@ -163,9 +163,12 @@ def bike(options):
     is_past, is_spring = table.times.dt.year == 2011, table.times.dt.month.isin([3, 4, 5])
     model = dubio.Regressor().fit(table.X[is_past], table.y[is_past])
     X, y = table.X[is_spring & ~is_past], table.y[is_spring & ~is_past]
-    found = {"2011": table.y[is_spring & is_past].mean(), "2012": y.mean()}
-    found |= {"forecast": model.predict(X).mean(), "novel": (model.novelty(X) > 0.95).mean()}
-    report({"spring": found | {"cover": metrics.coverage(y, model.predict_interval(X))}})
+    found = {"Mean in 2011": table.y[is_spring & is_past].mean(), "Mean in 2012": y.mean()}
+    found |= {
+        "Mean forecast": model.predict(X).mean(),
+        "Share of novel rows": (model.novelty(X) > 0.95).mean(),
+    }
+    report({"Spring": found | {"90% covers": metrics.coverage(y, model.predict_interval(X))}})
 
 
 def shifted_problem(seed, classifies):
@@ -196,11 +199,11 @@ def expectations(options):
             error, held_out = abs(middle - truth), next(iter(model.held_out_.values()))[0]
             found.append(
                 {
-                    "within": lower <= truth <= upper,
-                    "nearer": error < abs(held_out - truth),
-                    "error": error / truth,
-                    "held-out error": abs(held_out - truth) / truth,
-                    "width": (upper - lower) / truth,
+                    "Truth within the interval": lower <= truth <= upper,
+                    "Nearer than the held-out score": error < abs(held_out - truth),
+                    "Relative error": error / truth,
+                    "The held-out score's": abs(held_out - truth) / truth,
+                    "Relative width": (upper - lower) / truth,
                 }
             )
         rows[name] = mean_of(found)
@@ -223,8 +226,9 @@ def classes(options):
             model.update(own, y[first : first + day])
         covered = np.concatenate(sets, 1)[:, np.arange(len(y) - start), y[start:]].mean(1)
         updated = -np.log(np.concatenate(probs)[np.arange(len(y) - start), y[start:]]).mean()
-        rows[name] = {"fixed": fixed, "updated": updated, **dict(zip(LEVELS, covered, strict=True))}
-    report(rows)
+        rows[name] = {"Log loss": fixed, "With updates": updated}
+        rows[name] |= {f"{level:.0%} covers": c for level, c in zip(LEVELS, covered, strict=True)}
+    report(rows, "Table")
 
 
 def shuffled(options):
@@ -235,8 +239,8 @@ def shuffled(options):
         split = Split.at(table.X, table.y, order[: len(order) // 4])
         model, seconds = timed(dubio.Regressor().fit, split.X, split.y)
         rows[name] = {
-            "crps": metrics.crps(split.y_test, model.predict_dist(split.X_test)),
-            "s": seconds,
+            "CRPS": metrics.crps(split.y_test, model.predict_dist(split.X_test)),
+            "Seconds": seconds,
         }
     report(rows)
 
@@ -252,9 +256,9 @@ def speed(options):
         predicting = min(fastest(lambda: model.predict(table.X[own])) for own in batches)  # noqa: B023
         updating = min(timed(model.update, table.X[own], table.y[own])[1] for own in batches)
         rows[name] = {
-            "predict ms": 1e3 * predicting,
-            "update ms": 1e3 * updating,
-            "ratio": updating / predicting,
+            "Predicting, ms": 1e3 * predicting,
+            "Updating, ms": 1e3 * updating,
+            "Ratio": updating / predicting,
         }
     report(rows)
 

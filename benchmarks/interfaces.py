@@ -1,8 +1,10 @@
 """Fitting and predicting through each interface, on data that no default was tuned to."""
 
+import copy
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from functools import cache, partial
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import numpy as np
 import onnxruntime
 import peers
 import torch
-from harness import chosen, command, fastest, geometric_mean, report, run, timed
+from harness import chosen, command, fastest, progress, report, run, timed
 from sklearn.metrics import log_loss
 from torch import nn
 
@@ -19,7 +21,6 @@ import dubio
 from dubio import likelihoods, metrics
 from dubio.files.writing import write_batches
 from dubio.tabular.methods import METHODS
-from dubio.tabular.problem import Rows
 
 MANY, ROWS = 100_000, 3000
 SHAPES = {
@@ -67,11 +68,24 @@ def scored_rows(split, classifies):
 
 
 def one_and_many(calls, x):
-    """Each call's milliseconds on one row, and seconds on all."""
+    """Each call's milliseconds on one row, and its seconds on all."""
+    one = {name: 1000 * fastest(partial(call, x[:1]), 30) for name, call in calls.items()}
     return {
-        name: {"ms": 1000 * fastest(partial(call, x[:1]), 30), "s": timed(call, x)[1]}
-        for name, call in calls.items()
+        "One row, ms": one,
+        f"{len(x):,} rows, s": {n: timed(c, x)[1] for n, c in calls.items()},
     }
+
+
+def report_by_shape(measure, options):
+    """`measure(shape)` gives `{quantity: {row: value}}`. Each quantity gets a table."""
+    tables = defaultdict(lambda: defaultdict(dict))
+    for shape in chosen(SHAPES, options):
+        for quantity, values in measure(shape).items():
+            progress(f"{shape}, {quantity}", values)
+            for row, value in values.items():
+                tables[quantity][row][shape] = value
+    for quantity, rows in tables.items():
+        report(rows, quantity)
 
 
 def fitting(options):
@@ -88,81 +102,114 @@ def fitting(options):
                 equal = spent
                 break
             limit *= 2
-        rows[case] = {"score": score, "catboost": goal, "s": seconds, "catboost s": peer_seconds}
-        rows[case] |= {"equal s": equal, "speed-up": peer_seconds / equal}
-    print("speed-up where it is matched:", geometric_mean(report(rows)["speed-up"].dropna()))
+        name = "{}, {:,} rows".format(*case)
+        rows[name] = {
+            "Score": score,
+            "CatBoost's": goal,
+            "Seconds": seconds,
+            "CatBoost's seconds": peer_seconds,
+            "Seconds to its score": equal,
+            "Speed-up": peer_seconds / equal,
+        }
+        progress(name, rows[name])
+    report(rows, "Table", geometric=["Speed-up"])
 
 
 def estimators(options):
-    for shape in chosen(SHAPES, options):
-        model, peer, X = fitted(shape, ROWS)[0], boosted(shape, ROWS)[0], table(shape).X_test
-        core, encoded = model.fitted_.core, model.fitted_.encoder.encode(model.read_cells(X))
-        with tempfile.TemporaryDirectory() as folder:
-            dubio.export_onnx(model, Path(folder, "model.onnx"))
-            session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
+    report_by_shape(estimator_times, options)
 
-        def onnx(X, session=session):
-            for part in np.array_split(X.to_numpy(), len(X) // 256 + 1):
-                session.run(None, {"input": part})
 
-        classifies, compact = SHAPES[shape][1], model.compact(table(shape).X)
-        calls = {
-            "catboost": peer.predict_proba if classifies else peer.predict,
-            "forward pass": lambda X, core=core, x=encoded: [
-                core.predict(Rows(rows)) for rows in x[: len(X)].split(2048)
-            ],
-            "predict": model.predict,
-            "interval or set": model.predict_set if classifies else model.predict_interval,
-            "novelty": model.novelty,
-            "predict_frame": model.predict_frame,
-            "ONNX": onnx,
-            "compact": compact.predict_set if classifies else compact.predict_interval,
-        }
-        print(shape)
-        report(one_and_many(calls, X))
+def estimator_times(shape):
+    split, classifies = table(shape), SHAPES[shape][1]
+    model, peer = fitted(shape, ROWS)[0], boosted(shape, ROWS)[0]
+    compact = model.compact(split.X)
+    calls = {
+        "CatBoost": peer.predict_proba if classifies else peer.predict,
+        "`predict`": model.predict,
+        "Intervals or sets": model.predict_set if classifies else model.predict_interval,
+        "`novelty`": model.novelty,
+        "`predict_frame`": model.predict_frame,
+        "`predict_total`": model.predict_total,
+        "Compact: intervals or sets": compact.predict_set
+        if classifies
+        else compact.predict_interval,
+        "Compact: `predict_frame`": compact.predict_frame,
+        "Compact: ONNX": served(compact),
+    }
+    times = one_and_many(calls, split.X_test)
+    X, y = (part[:1000] for part in scored_rows(split, classifies))
+    others = {
+        "`predict_frame`": timed(model.predict_frame, X)[1],
+        "`evaluate`": timed(dubio.evaluate, model, X, y)[1],
+        "`update`": timed(copy.copy(model).update, X, y)[1],
+        "`calibrate`": timed(copy.copy(model).calibrate, X, y)[1],
+        "`explain`, ten of the rows": timed(model.explain, X[:10])[1],
+    }
+    return times | {"1,000 rows, s": others}
+
+
+def served(model):
+    with tempfile.TemporaryDirectory() as folder:
+        dubio.export_onnx(model, Path(folder, "model.onnx"))
+        session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
+
+    def answer(X):
+        for part in np.array_split(X.to_numpy(), len(X) // 1024 + 1):
+            session.run(None, {"input": part})
+
+    return answer
 
 
 def methods(options):
-    """Fits are on 500 rows, or 3,000 for 100 classes. Predictions are of one and of 4,000."""
-    for shape in chosen(SHAPES, options):
-        X, classifies, rows = table(shape).X_test[:4000], SHAPES[shape][1], {}
-        for method in METHODS:
-            model, seconds, score = fitted(shape, ROWS if classifies > 2 else 500, method)
-            ask = model.predict_set if classifies else model.predict_interval
-            times = one_and_many({"": ask}, X)[""]
-            rows[shape, method] = {"score": score, "fit s": seconds} | times
-        report(rows)
+    """Fits are on 500 rows, or 3,000 for 100 classes."""
+    report_by_shape(method_times, options)
+
+
+def method_times(shape):
+    classifies = SHAPES[shape][1]
+    fits = {method: fitted(shape, ROWS if classifies > 2 else 500, method) for method in METHODS}
+    name = "predict_set" if classifies else "predict_interval"
+    calls = {method: getattr(own[0], name) for method, own in fits.items()}
+    return {
+        "Score": {method: own[2] for method, own in fits.items()},
+        "Fit, s": {method: own[1] for method, own in fits.items()},
+        **one_and_many(calls, table(shape).X_test[:4000]),
+    }
 
 
 def commands(options):
     """CSV in and out, with start-up. The peer is a three-line script around CatBoost."""
-    rows = {}
-    for shape in chosen(SHAPES, options):
-        split, kind = table(shape), "Probability" if SHAPES[shape][1] else "RMSEWithUncertainty"
-        with tempfile.TemporaryDirectory() as name:
-            model, peer, data, out = (Path(name, part) for part in ("m", "p", "in.csv", "out.csv"))
-            boosted(shape, ROWS)[0].save_model(peer)
-            write_batches(data, [split.X.assign(y=split.y)])
-            task = "classification" if SHAPES[shape][1] else "regression"
-            row = rows[shape] = {
-                "fit": command("fit", data, "-t", "y", "--task", task, "-o", model)["s"]
-            }
-            for size in (1, MANY):
-                write_batches(data, [split.X_test[:size]])
-                script = [sys.executable, "-c", CATBOOST_COMMAND, peer, data, out, kind]
-                row[f"predict {size}"] = command("predict", model, data, "-o", out)["s"]
-                row[f"catboost {size}"] = timed(subprocess.run, script, check=True)[1]
-            known = np.isin(split.y_test, split.y) | (not SHAPES[shape][1])
-            write_batches(data, [split.X_test.assign(y=split.y_test)[known]])
-            row["evaluate"] = command("evaluate", model, data)["s"]
-    report(rows)
+    report_by_shape(command_times, options)
+
+
+def command_times(shape):
+    split, classifies = table(shape), SHAPES[shape][1]
+    kind = "Probability" if classifies else "RMSEWithUncertainty"
+    task = "classification" if classifies else "regression"
+    with tempfile.TemporaryDirectory() as name:
+        model, small, peer = (Path(name, part) for part in ("model", "small", "trees"))
+        data, out = Path(name, "in.csv"), Path(name, "out.csv")
+        boosted(shape, ROWS)[0].save_model(peer)
+        write_batches(data, [split.X.assign(y=split.y)])
+        found = {
+            "`fit`": command("fit", data, "-t", "y", "--task", task, "-o", model)["Seconds"],
+            "`compact`": command("compact", model, data, "-o", small)["Seconds"],
+            "`info`": command("info", model)["Seconds"],
+        }
+        for label, size in {"one row": 1, f"{MANY:,} rows": MANY}.items():
+            write_batches(data, [split.X_test[:size]])
+            script = [sys.executable, "-c", CATBOOST_COMMAND, peer, data, out, kind]
+            found[f"CatBoost, {label}"] = timed(subprocess.run, script, check=True)[1]
+            found[f"`predict`, {label}"] = command("predict", model, data, "-o", out)["Seconds"]
+        known = np.isin(split.y_test, split.y) | (not classifies)
+        write_batches(data, [split.X_test.assign(y=split.y_test)[known]])
+        found[f"`evaluate`, {label}"] = command("evaluate", model, data)["Seconds"]
+    return {"Seconds": found}
 
 
 def networks(options):
     """Each is beside its floor: as many plain forward passes, or steps, as it has networks."""
-    for shape in chosen(SHAPES, options):
-        print(shape)
-        report(network_times(table(shape), *SHAPES[shape]))
+    report_by_shape(lambda shape: network_times(table(shape), *SHAPES[shape]), options)
 
 
 def network_times(split, columns, classes):
@@ -200,15 +247,17 @@ def network_times(split, columns, classes):
             dubio.Model(dubio.nn.variational(build()), likelihood)
         ),
         "laplace": lambda: dubio.laplace(plain, likelihood, loader),
+        "Detector": lambda: dubio.Detector(plain).fit(loader),
         "Mahalanobis": lambda: dubio.Mahalanobis(plain).fit(loader),
     }
-    seconds, calls = {"bare": timed(bare_loop, build())[1]}, {"bare": torch.no_grad()(plain)}
+    seconds, calls = (
+        {"The bare network": timed(bare_loop, build())[1]},
+        {"The bare network": torch.no_grad()(plain)},
+    )
     for name, make in makers.items():
         model, seconds[name] = timed(make)
         calls[name] = getattr(model, "score", lambda x, model=model: model.predict(x).epistemic)
-    return {
-        name: {"fit s": seconds[name]} | row for name, row in one_and_many(calls, x_test).items()
-    }
+    return {"Fit, s": seconds, **one_and_many(calls, x_test)}
 
 
 if __name__ == "__main__":

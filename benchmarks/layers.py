@@ -12,6 +12,7 @@ import dubio
 from dubio.likelihoods import Normal
 from dubio.nn import DenseVariational
 
+LINES = ["Fixed noise", "Predicted noise", "Uncertain weights", "Both"]
 PUBLISHED = {
     "boston": 2.40,
     "concrete": 2.93,
@@ -34,12 +35,12 @@ def lines(options):
         )
         seconds = timed(dubio.fit, model, x, y, steps=800, batch_size=150, lr=0.1, seed=0)[1]
         nll = -model.likelihood.log_prob(model.outputs(x), y).mean()
-        rows[case + 1] = {
-            "loss": float(nll + (layer.kl().detach() / len(x) if case >= 2 else 0)),
-            "s": seconds,
-            "draws s": fastest(lambda model=model: model.sample_functions(x, 100)),
-        } | {f"TFP {name}": value for name, value in peer.items()}
-    report(rows)
+        rows[LINES[case]] = {
+            "Loss": float(nll + (layer.kl().detach() / len(x) if case >= 2 else 0)),
+            "Seconds": seconds,
+            "100 draws, seconds": fastest(lambda model=model: model.sample_functions(x, 100)),
+        } | {"TFP's loss": peer["loss"], "TFP's seconds": peer["s"], "TFP's draws": peer["draws s"]}
+    report(rows, "Model", digits=4)
 
 
 def generated(seed, n_rows):
@@ -82,9 +83,13 @@ def honesty(options):
             covers = dubio.metrics.coverage(y[n_rows:], predictive.credible_interval())
             rmse = errors.square().mean().sqrt()
             runs.append(
-                {"holds": float(holds.float().mean()), "covers": covers, "rmse": float(rmse)}
+                {
+                    "Holds the truth": float(holds.float().mean()),
+                    "90% covers": covers,
+                    "RMSE": float(rmse),
+                }
             )
-        rows[f"{build.__name__}, {n_rows}"] = mean_of(runs)
+        rows[f"{build.__name__.replace('_', ' ').capitalize()}, {n_rows:,} rows"] = mean_of(runs)
     report(rows)
 
 
@@ -93,7 +98,7 @@ def drawn(options):
     rows = {}
     for name in chosen(PUBLISHED, options):
         splits = datasets.uci(options.data, name, range(1 if name in datasets.LARGE_UCI else 5))
-        rows[name] = {"published": PUBLISHED[name]}
+        rows[name] = {"MC dropout as published": PUBLISHED[name]}
         for method in ("dropout", "variational"):
             fitted = ((dubio.Regressor(method).fit(s.X, s.y), s) for s in splits)
             rows[name][method] = np.mean(

@@ -90,19 +90,21 @@ def quality(options):
         beliefs["laplace"] = model.predict(x)
         model.calibrate(batches_of(*held_out), temperature=True)
         belief = beliefs["temperature"] = model.predict(x)
-        scores = {f"nll, {name}": metrics.nll(y, own) for name, own in beliefs.items()}
+        scores = {f"NLL, {name}": metrics.nll(y, own) for name, own in beliefs.items()}
         for name, own in beliefs.items():
             scores[f"calibration error, {name}"] = metrics.calibration_error(y, own)
         wrong = belief.likeliest.cpu() != y
         scores["wrong pixels"] = float(wrong.double().mean())
-        scores["auroc of wrong pixels"] = metrics.auroc(belief.total[~wrong], belief.total[wrong])
+        scores["AUROC of wrong pixels"] = metrics.auroc(belief.total[~wrong], belief.total[wrong])
         ratio = model.predict(strange).epistemic.mean() / belief.epistemic.mean()
         scores["epistemic, wbc2 over wbc1"] = float(ratio)
         for kind in (dubio.Detector, dubio.Mahalanobis, dubio.MaxSoftmax, dubio.Energy):
             detector = kind(network).fit(batches_of(*training))
-            scores[kind.__name__] = metrics.auroc(detector.score(x), detector.score(strange))
+            scores[f"AUROC of {kind.__name__} for wbc2"] = metrics.auroc(
+                detector.score(x), detector.score(strange)
+            )
         found.append(scores)
-    report({name: {seed: found[seed][name] for seed in SEEDS} for name in found[0]})
+    report({name: {f"Seed {seed}": found[seed][name] for seed in SEEDS} for name in found[0]})
 
 
 def missed_shares(sets, y):
@@ -148,7 +150,9 @@ def guarantee(options):
             missed = dict(
                 zip(("background", "cytoplasm", "nucleus"), missed_shares(own, y[new]), strict=True)
             )
-            found[name].append(missed | {"size": metrics.width(own), "s": times[name]})
+            found[name].append(
+                missed | {"Classes in a set": metrics.width(own), "Seconds": times[name]}
+            )
     report({name: mean_of(scores) for name, scores in found.items()})
 
 
@@ -175,7 +179,8 @@ def passes(options):
         "Detector.score_map": lambda: detector.score_map(x).cpu(),
     }
     found = {name: fastest(work, 2) / one_pass for name, work in works.items()}
-    report({"passes": found | {"fitting laplace": seconds / (2 * one_pass), "one, s": one_pass}})
+    found["fitting laplace"] = seconds / (2 * one_pass)
+    report({name: {"Passes": value} for name, value in found.items()}, "Work")
 
 
 class Blocks(Dataset):
@@ -199,7 +204,7 @@ def memory(options):
     model = dubio.laplace(network.to(options.device), Categorical(), DataLoader(Blocks(32), 16))
     _, seconds = timed(model.calibrate, DataLoader(Blocks(1000), 16), temperature=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    report({"1,000 images": {"s": seconds, "GB": peak}})
+    report({"1,000 images": {"Seconds": seconds, "GB": peak}})
 
 
 if __name__ == "__main__":

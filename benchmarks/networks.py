@@ -19,7 +19,7 @@ from dubio.likelihoods import Categorical
 def scores(model, x, y):
     predictive = model.predict(x, batch_size=256)
     accuracy = float((predictive.probs.argmax(1) == y).float().mean())
-    return {"accuracy": accuracy, "nll": metrics.nll(y, predictive)}
+    return {"Accuracy": accuracy, "NLL": metrics.nll(y, predictive)}
 
 
 def likelihood(options):
@@ -62,7 +62,7 @@ def passes(options):
         turns = [{name: timed(job)[1] for name, job in jobs.items()} for _ in range(9)]
         seconds = pd.DataFrame(turns).median()
         forward = seconds.pop("forward pass")
-        rows[f"{build.__name__}, {layout}"] = {"forward pass, s": forward, **(seconds / forward)}
+        rows[f"{build.__name__}, {layout}"] = {"One pass, seconds": forward, **(seconds / forward)}
     report(rows)
 
 
@@ -83,7 +83,7 @@ def agreement(options):
         peer.fit(data)
         theirs = peer._glm_predictive_distribution(x)[1].diagonal(0, 1, 2)
         rows[f"{weights}, {structure}"] = {
-            "gap": float((ours.outputs(x).variance[0] / theirs - 1).abs().max())
+            "Largest relative gap": float((ours.outputs(x).variance[0] / theirs - 1).abs().max())
         }
     report(rows)
 
@@ -117,7 +117,7 @@ def speed(options):
             seconds[f"30 passes, {name}"] = timed(
                 lambda d=dropped: [d.train()(rows) for _ in range(30) for rows in x.split(256)]
             )[1]
-    report({name: {"s": value} for name, value in seconds.items()})
+    report({name: {"Seconds": value} for name, value in seconds.items()})
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import datasets
 import gpytorch
 import numpy as np
 import torch
-from harness import chosen, geometric_mean, mean_of, report, run, tensorflow_probability, timed
+from harness import chosen, mean_of, report, run, tensorflow_probability, timed
 from sklearn import gaussian_process as reference
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 
@@ -35,15 +35,15 @@ def wavy(options):
         estimator = dubio.Regressor("gp").fit(x, y)
         scores.append(
             {
-                "gp": rmse(estimator.predict(x), mean),
-                "layer": rmse(layer.predict(x).mean, mean),
-                "layer s": seconds,
+                'RMSE of `method="gp"`': rmse(estimator.predict(x), mean),
+                "RMSE of the layer": rmse(layer.predict(x).mean, mean),
+                "The layer's seconds": seconds,
             }
         )
-    report({"ten seeds": mean_of(scores), "last seed": scores[-1]})
-    if options.tfp:
-        peer = tensorflow_probability(options, "gp", x, y)
-        report({"TFP, last seed": {"rmse": rmse(peer["mean"], mean), "s": peer["s"]}})
+    rows = {"Mean of ten samples": mean_of(scores), "The last sample": scores[-1]}
+    peer = tensorflow_probability(options, "gp", x, y)
+    rows["The last sample"] |= {"TFP's RMSE": rmse(peer["mean"], mean), "TFP's seconds": peer["s"]}
+    report(rows)
 
 
 class Parts:
@@ -90,22 +90,24 @@ def exact(options):
     for size in chosen(["500", "2000", "4000"], options):
         x, y = (part[: int(size)] for part in whole[:2])
         model, seconds = timed(dubio.gaussian_process, x, y, kernels.RBF())
-        row = rows[size] = {"evidence": float(model.network.log_evidence), "s": seconds}
-        row["gpytorch"], row["gpytorch s"] = timed(gpytorch_exact, x, y)
+        row = rows[size] = {"Log evidence": float(model.network.log_evidence), "Seconds": seconds}
+        row["GPyTorch's"], row["GPyTorch seconds"] = timed(gpytorch_exact, x, y)
         peer = reference.GaussianProcessRegressor(1.0 * RBF(np.ones(8)) + WhiteKernel(0.1))
-        row["sklearn s"] = timed(peer.fit, x.numpy(), y.numpy())[1]
-        row["sklearn"] = peer.log_marginal_likelihood()
-    table = report(rows)
-    print(table[["evidence", "gpytorch", "sklearn"]].round(2))
-    for peer in ("gpytorch", "sklearn"):
-        print(f"speed over {peer}:", geometric_mean(table[f"{peer} s"] / table["s"]))
+        row["scikit-learn seconds"] = timed(peer.fit, x.numpy(), y.numpy())[1]
+        row["scikit-learn's"] = peer.log_marginal_likelihood()
+        for name in ("GPyTorch", "scikit-learn"):
+            row[f"Speed-up over {name}"] = row.pop(f"{name} seconds") / seconds
+    report(rows, "Rows", geometric=list(row)[-2:], digits=5)
 
 
 def classes(options):
     split, rows = datasets.table_splits(options.data, "ionosphere")[0], {}
     split.y, split.y_test = (np.unique(y, return_inverse=True)[1] for y in (split.y, split.y_test))
     x, _, x_test, _ = datasets.standardised(split)
-    for name, scales in {"one scale": 1.0, "a scale each": np.ones(x.shape[1])}.items():
+    for name, scales in {
+        "One length scale": 1.0,
+        "One for each input": np.ones(x.shape[1]),
+    }.items():
         arguments = x, split.y, kernels.RBF(scales * 5, 1.0)
         ours, seconds = timed(
             dubio.gaussian_process_classifier, *arguments, inference="laplace", link="logit"
@@ -114,21 +116,20 @@ def classes(options):
             reference.GaussianProcessClassifier(1.0 * RBF(scales * 5)).fit, x.numpy(), split.y
         )
         rows[name] = {
-            "evidence": float(ours.network.log_evidence),
-            "s": seconds,
-            "sklearn": peer.log_marginal_likelihood(),
-            "sklearn s": peer_seconds,
+            "Log evidence": float(ours.network.log_evidence),
+            "Seconds": seconds,
+            "scikit-learn's": peer.log_marginal_likelihood(),
+            "scikit-learn's seconds": peer_seconds,
         }
-    report(rows)
+    report(rows, digits=4)
     ep, mcmc = (
         dubio.gaussian_process_classifier(x, split.y, kernels.RBF(5.0), inference=i).predict(x_test)
         for i in ("ep", "mcmc")
     )
     gaps = (ep.probs - mcmc.probs).abs()
-    print(
-        f"EP against MCMC: mean gap {gaps.mean():.4f}, largest {gaps.max():.4f}; log loss",
-        [round(metrics.nll(split.y_test, p), 4) for p in (ep, mcmc)],
-    )
+    row = {"Mean gap in probability": float(gaps.mean()), "Largest gap": float(gaps.max())}
+    row |= {"EP's log loss": metrics.nll(split.y_test, ep)}
+    report({"EP and MCMC": row | {"MCMC's": metrics.nll(split.y_test, mcmc)}})
 
 
 def sparse(options):
@@ -137,9 +138,9 @@ def sparse(options):
     (x, y, x_test, y_test), units, rows = datasets.standardised(split), np.log(split.y.std()), {}
     for size in (len(x) // 4, len(x) // 2, len(x)):
         model, seconds = timed(dubio.gaussian_process, x[:size], y[:size], inducing=1024)
-        rows[f"{size} rows"] = {
-            "nll": metrics.nll(y_test, model.predict(x_test)) + units,
-            "s": seconds,
+        rows[f"{size:,} rows"] = {
+            "NLL": metrics.nll(y_test, model.predict(x_test)) + units,
+            "Seconds": seconds,
         }
     x, y, start = x.float(), y.float(), time.perf_counter()
     peer = Sparse(x[torch.randperm(len(x))[:512]]).build(9)
@@ -154,7 +155,7 @@ def sparse(options):
     seconds = time.perf_counter() - start
     with torch.no_grad():
         nll = -noise.eval().log_marginal(y_test.float(), peer.eval()(x_test.float())).mean()
-    report(rows | {"SVGP": {"nll": float(nll) + units, "s": seconds}})
+    report(rows | {"GPyTorch's SVGP": {"NLL": float(nll) + units, "Seconds": seconds}})
 
 
 if __name__ == "__main__":

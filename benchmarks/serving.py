@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import datasets
 import numpy as np
 import peers
-from harness import chosen, command, fastest, geometric_mean, report, run, timed
+from harness import chosen, command, fastest, progress, report, run, timed
 
 import dubio
 from dubio import metrics
@@ -45,6 +46,8 @@ def default(options):
 
 
 def baseline_seconds(options, name):
+    if not options.baseline:
+        return np.nan
     arguments = [sys.executable, __file__, "default", "--data", options.data, "--only", name]
     environment = os.environ | {"PYTHONPATH": str(options.baseline)}
     done = subprocess.run(arguments, env=environment, capture_output=True, check=True)
@@ -62,7 +65,7 @@ def catboost_seconds(split, rows, classifies):
 
 
 def tables(options):
-    found = {True: {}, False: {}}
+    found = {"Numbers": {}, "Classes": {}}
     for name, model, split, rows in business_tables(options):
         classifies = isinstance(model, dubio.Classifier)
         fitting = timed(model.fit, split.X, split.y)[1]
@@ -73,21 +76,21 @@ def tables(options):
         smallest = {"per_class": False} if classifies else {}
         regions_of(model)(rows[:1000])
         seconds = timed(regions_of(model), rows)[1], fastest(lambda: regions(rows))  # noqa: B023
-        found[classifies][name] = {
-            "default s": seconds[0],
-            "compact s": seconds[1],
-            "over CatBoost": catboost_seconds(split, rows, classifies) / seconds[1],
-            "score": scores[1] / scores[0],
-            "covers": metrics.coverage(
+        row = found["Classes" if classifies else "Numbers"][name] = {
+            "Default, seconds": seconds[0],
+            "Speed-up over 0.1.0": baseline_seconds(options, name) / seconds[0],
+            "Compact, seconds": seconds[1],
+            "Speed-up over CatBoost": catboost_seconds(split, rows, classifies) / seconds[1],
+            "Score over the original's": scores[1] / scores[0],
+            "Compacting over fitting": compacting / fitting,
+            "90% covers": metrics.coverage(
                 split.y_test, regions(split.X_test, **smallest), classes=classes
             ),
-            "compact / fit": compacting / fitting,
         }
-        if options.baseline:
-            found[classifies][name]["over baseline"] = baseline_seconds(options, name) / seconds[0]
-        print(name, found[classifies][name], file=sys.stderr, flush=True)
-    for rows in filter(None, found.values()):
-        print(report(rows).agg(geometric_mean).round(3).to_string())
+        progress(name, row)
+    for heading, rows in found.items():
+        if rows:
+            report(rows, heading, geometric=list(row)[:-1], mean=["90% covers"])
 
 
 def one_row(options):
@@ -95,7 +98,10 @@ def one_row(options):
     import onnxruntime
 
     rows = {}
-    for name, kind, classes in (("numbers", dubio.Regressor, 0), ("classes", dubio.Classifier, 2)):
+    for name, kind, classes in (
+        ("An interval", dubio.Regressor, 0),
+        ("A set", dubio.Classifier, 2),
+    ):
         split = datasets.untuned(3000, 10, classes)
         model, row = kind().fit(split.X, split.y), split.X_test[:1]
         compact = model.compact(split.X)
@@ -103,10 +109,12 @@ def one_row(options):
             dubio.export_onnx(compact, Path(folder, "graph.onnx"))
             session = onnxruntime.InferenceSession(Path(folder, "graph.onnx"))
         inputs = {"input": row.to_numpy()}
+        trees = peers.catboost_classifier if classes else peers.catboost_regressor
         works = {
-            "default": lambda: regions_of(model)(row),  # noqa: B023
-            "compact": lambda: regions_of(compact)(row),  # noqa: B023
-            "ONNX": lambda: session.run(None, inputs),  # noqa: B023
+            "One CatBoost model": partial(trees(split.X, split.y).predict, row),
+            "Default": lambda: regions_of(model)(row),  # noqa: B023
+            "Compact": lambda: regions_of(compact)(row),  # noqa: B023
+            "Compact, through ONNX": lambda: session.run(None, inputs),  # noqa: B023
         }
         rows[name] = {
             key: 1e3 * np.median([timed(work)[1] for _ in range(500)])
@@ -131,18 +139,18 @@ def commands(options):
             dubio.Regressor().fit(split.X, split.y).save(model)
             split.X_test.to_csv(new, index=False)
             repeats = 5 if n_rows == 1 else 1
-            own = min(command("predict", model, new, "-o", out)["s"] for _ in range(repeats))
+            own = min(command("predict", model, new, "-o", out)["Seconds"] for _ in range(repeats))
             if n_rows == 1:
                 other = fastest(lambda: python("import torch, pandas"), repeats)
             else:
                 peers.catboost_quantiles(split.X, split.y, levels=[0.5])[0].save_model(trees)
                 other = timed(python, CATBOOST_SCRIPT, trees, new, out)[1]
-            rows[f"{n_rows} x {n_columns}"] = {
-                "dubio": own,
-                "beside it": other,
-                "ratio": own / other,
+            rows[f"{n_rows:,} by {n_columns}"] = {
+                "Seconds": own,
+                "Beside it": other,
+                "Ratio": own / other,
             }
-    report(rows)
+    report(rows, "Rows by columns")
 
 
 if __name__ == "__main__":

@@ -59,15 +59,19 @@ def scores(model, peer, X, y):
 def slipped_tables(X, peer):
     emptied = np.random.default_rng(0).permutation(X.columns)[: round(X.shape[1] / 3)]
     tables = {
-        "clean": X,
-        "emptied": X.assign(**{name: X[name].where(X.index < 0) for name in emptied}),
+        "None": X,
+        "A third of the columns emptied": X.assign(
+            **{name: X[name].where(X.index < 0) for name in emptied}
+        ),
     }
     if len(texts := X.select_dtypes(exclude="number").columns):
         name = peer.most_useful(texts)
-        tables["renamed"] = X.assign(**{name: "new " + X[name].astype(str)})
+        tables["The most useful category renamed"] = X.assign(
+            **{name: "new " + X[name].astype(str)}
+        )
     if len(numbers := X.select_dtypes("number").columns):
         name = peer.most_useful(numbers)
-        tables["units"] = X.assign(**{name: 1000 * X[name]})
+        tables["The most useful number times 1,000"] = X.assign(**{name: 1000 * X[name]})
     return tables
 
 
@@ -80,23 +84,22 @@ def with_counter(split, classifies):
 
 
 def slips(options):
-    rows = {}
+    covers, ratios = {}, {}
     for name in chosen(TABLES, options):
         split, classifies = split_of(options, name), name in datasets.BUSINESS_CLASSES
         model, peer = fitted(split.X, split.y, classifies)
         tables = slipped_tables(split.X_test, peer)
         found = {slip: scores(model, peer, X, split.y_test) for slip, X in tables.items()}
         if not options.validation:
-            found["counter"] = with_counter(split, classifies)
-        rows[name] = {
-            (slip, kind): value
-            for slip, own in found.items()
-            for kind, value in zip(("cover", "ratio"), own, strict=True)
-        }
-    table = report(rows)
-    covers, ratios = (table.xs(kind, axis=1, level=1) for kind in ("cover", "ratio"))
-    summary = {"mean cover": covers.mean(), "least cover": covers.min()}
-    report(summary | {"over CatBoost's": ratios.apply(lambda own: geometric_mean(own.dropna()))})
+            found["A counter, in a table sorted by its target"] = with_counter(split, classifies)
+        covers[name] = {slip: own[0] for slip, own in found.items()}
+        ratios[name] = {slip: own[1] for slip, own in found.items()}
+    summary = {
+        "90% covers": pd.DataFrame(covers).mean(axis=1),
+        "On the worst table": pd.DataFrame(covers).min(axis=1),
+        "Score over CatBoost's": pd.DataFrame(ratios).T.apply(lambda s: geometric_mean(s.dropna())),
+    }
+    report(pd.DataFrame(summary).to_dict("index"), "Slip")
 
 
 def generated_targets():
@@ -121,10 +124,10 @@ def bias(options):
         mean = dubio.Regressor().fit(split.X, split.y).predict(split.X_test)
         errors = pd.Series(mean - split.y_test)
         rows[name] = {
-            "ratio": mean.mean() / split.y_test.mean(),
-            "errors": errors.mean() / errors.sem(),
+            "Mean prediction over mean outcome": mean.mean() / split.y_test.mean(),
+            "Gap in standard errors": errors.mean() / errors.sem(),
         }
-    report(rows)
+    report(rows, "Table")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import peers
 import torch
-from harness import command, fastest, geometric_mean, report, run, timed
+from harness import command, fastest, report, run, timed
 from sklearn.datasets import make_friedman1
 from torch import nn
 
@@ -46,11 +46,15 @@ def stacked(options):
             2,
         )
         rows[f"{size} members"] = {
-            "stacked s": together,
-            "loop s": in_turn,
-            "ratio": in_turn / together,
+            "Stacked, seconds": together,
+            "In a loop, seconds": in_turn,
+            "Speed-up": in_turn / together,
         }
-    report(rows | {"dubio --help": {"stacked s": min(command("--help")["s"] for _ in range(3))}})
+    report(rows)
+
+
+def help_text(options):
+    report({"`dubio --help`": {"Seconds": min(command("--help")["Seconds"] for _ in range(3))}})
 
 
 def million(options):
@@ -58,12 +62,10 @@ def million(options):
         X, y = friedman(1_000_000, 20)
         X.assign(y=y).to_parquet(data := Path(folder, "data.parquet"))
         del X, y
-        report({"fit": command("fit", data, "-t", "y", "-o", Path(folder, "model"))})
+        row = command("fit", data, "-t", "y", "-o", Path(folder, "model"))
         X, y = friedman(5000, 20, seed=1)
-        print(
-            "CRPS, where 0.564 is the best possible:",
-            metrics.crps(y, dubio.load(Path(folder, "model")).predict_dist(X)),
-        )
+        row["CRPS"] = metrics.crps(y, dubio.load(Path(folder, "model")).predict_dist(X))
+    report({"`dubio fit`": row})
 
 
 def streaming(options):
@@ -76,7 +78,7 @@ def streaming(options):
                 folder / "rows" / f"{part}.parquet", row_group_size=100_000
             )
             if part in (0, 9):
-                rows[f"{part + 1} million"] = command(
+                rows[f"{part + 1} million rows"] = command(
                     "predict", folder / "model", folder / "rows", "-o", folder / "out.parquet"
                 )
     report(rows)
@@ -91,13 +93,14 @@ def limited(options):
         model, seconds = timed(dubio.Regressor(time_limit=limit).fit, split.X, split.y)
         theirs = peers.normal_crps(split.y_test, *peers.catboost_normal(peer, split.X_test))
         rows[name] = {
-            "ratio": metrics.crps(split.y_test, model.predict_dist(split.X_test)) / theirs,
-            "s": seconds,
-            "catboost s": limit,
+            "CRPS over CatBoost's": metrics.crps(split.y_test, model.predict_dist(split.X_test))
+            / theirs,
+            "Seconds": seconds,
+            "CatBoost's seconds": limit,
         }
-    print("CRPS over CatBoost's:", geometric_mean(report(rows)["ratio"]))
+    report(rows, "Table", geometric=["CRPS over CatBoost's"])
 
 
 if __name__ == "__main__":
     dubio.Regressor().fit(np.eye(5), np.arange(5))  # Imports are not part of any timing.
-    run([stacked, million, streaming, limited])
+    run([stacked, help_text, million, streaming, limited])

@@ -73,13 +73,13 @@ def trial(method, seed):
     in_gap, beyond = strange_rows(rng, X)
     mean, _, usual = gapped(among)
     return {
-        "noise error": np.mean(abs(many[1] / noise(X) - 1)),
-        "noise doubled": noisier[1].mean() / many[1].mean(),
-        "epistemic falls": few[2].mean() / more[2].mean(),
-        "aleatoric moves": more[1].mean() / few[1].mean() - 1,
-        "gap": gapped(in_gap)[2].mean() / usual.mean(),
-        "beyond": gapped(beyond)[2].mean() / usual.mean(),
-        "holds truth": np.mean(abs(mean - truth(among)) < 2 * usual),
+        "Error of the noise": np.mean(abs(many[1] / noise(X) - 1)),
+        "Noise doubled": noisier[1].mean() / many[1].mean(),
+        "Epistemic falls": few[2].mean() / more[2].mean(),
+        "Aleatoric moves": more[1].mean() / few[1].mean() - 1,
+        "In a gap": gapped(in_gap)[2].mean() / usual.mean(),
+        "Beyond the range": gapped(beyond)[2].mean() / usual.mean(),
+        "Holds the truth": np.mean(abs(mean - truth(among)) < 2 * usual),
     }
 
 
@@ -89,7 +89,7 @@ def over_seeds(trial, options):
     for method in chosen([*METHODS, "compact", "catboost"], options):
         seeds = range(5 if method == "ensemble" else 1)
         rows[method] = mean_of([trial(method, seed) for seed in seeds])
-    report(rows)
+    report(rows, "Method")
 
 
 def generated(options):
@@ -121,11 +121,11 @@ def class_trial(method, seed):
     in_gap, beyond = strange_rows(rng, X)
     usual = gapped(among)[1].mean()
     return {
-        "noise error, nats": np.mean(abs(many[0] - entropy(chances(X), axis=1))),
-        "epistemic falls": few[1].mean() / more[1].mean(),
-        "aleatoric moves": more[0].mean() / few[0].mean() - 1,
-        "gap": gapped(in_gap)[1].mean() / usual,
-        "beyond": gapped(beyond)[1].mean() / usual,
+        "Error of the noise": np.mean(abs(many[0] - entropy(chances(X), axis=1))),
+        "Epistemic falls": few[1].mean() / more[1].mean(),
+        "Aleatoric moves": more[0].mean() / few[0].mean() - 1,
+        "In a gap": gapped(in_gap)[1].mean() / usual,
+        "Beyond the range": gapped(beyond)[1].mean() / usual,
     }
 
 
@@ -160,12 +160,15 @@ def withheld(options):
                 dubio.Regressor(random_state=s).fit(*data[:2]).predict_interval(data[2])
                 for s in range(5)
             ],
-            "catboost": [conformalised(peers.catboost_regressor, peers.catboost_normal, *data)],
-            "ngboost": [conformalised(peers.ngboost_regressor, peers.ngboost_normal, *data)],
+            "CatBoost": [conformalised(peers.catboost_regressor, peers.catboost_normal, *data)],
+            "NGBoost": [conformalised(peers.ngboost_regressor, peers.ngboost_normal, *data)],
         }
         rows[name] = {
-            f"{who} {metric.__name__[:8]}": np.mean([metric(y, intervals) for intervals in runs])
-            for metric in (metrics.coverage, metrics.interval_score)
+            f"{who}, {label}": np.mean([metric(y, intervals) for intervals in runs])
+            for label, metric in {
+                "covers": metrics.coverage,
+                "score": metrics.interval_score,
+            }.items()
             for who, runs in found.items()
         }
     report(rows)
@@ -184,7 +187,7 @@ def withheld_split(options):
                 abs(mean - split.y_test) < 1.645 * np.hypot(aleatoric, epistemic)
             )
             rises.append(epistemic.mean() / predict(split.X.to_numpy())[2].mean())
-        rows[method] = covers | {"epistemic rises": geometric_mean(rises)}
+        rows[method] = covers | {"Epistemic rises": geometric_mean(rises)}
     report(rows)
 
 
@@ -195,9 +198,9 @@ def added_noise(options):
     for method in chosen([*METHODS, "catboost"], options):
         found = fitted(method, X, rng.normal(split.y, 3), 0)(split.X_test.to_numpy())
         rows[method] = {
-            "aleatoric std, truly 3": found[1].mean(),
-            "epistemic std": found[2].mean(),
-            "error": np.std(found[0] - split.y_test),
+            "Aleatoric std": found[1].mean(),
+            "Epistemic std": found[2].mean(),
+            "RMSE from the true values": np.std(found[0] - split.y_test),
         }
     report(rows)
 

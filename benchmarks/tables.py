@@ -4,7 +4,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import peers
-from harness import chosen, geometric_mean, mean_of, report, run, timed
+from harness import chosen, mean_of, progress, report, run, timed
 from lightgbm import LGBMRegressor
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.frozen import FrozenEstimator
@@ -16,28 +16,22 @@ from sklearn.pipeline import make_pipeline
 import dubio
 from dubio import metrics
 
+COVERAGE, OVER_QUANTILES = "90% covers", "Interval score over CQR's"
 
-def regression_scores(split, *, ngboost):
-    X, y, X_test, y_test = split.X, split.y, split.X_test, split.y_test
-    model, seconds = timed(dubio.Regressor().fit, X, y)
-    boosted, boosted_seconds = timed(peers.catboost_regressor, X, y)
-    ours, theirs = model.predict_interval(X_test), peers.conformalised_quantiles(X, y, X_test)
-    scores = {
-        "crps": metrics.crps(y_test, model.predict_dist(X_test)),
-        "catboost": peers.normal_crps(y_test, *peers.catboost_normal(boosted, X_test)),
-        "cover": metrics.coverage(y_test, ours),
-        "cqr cover": metrics.coverage(y_test, theirs),
-        "width/cqr": metrics.width(ours) / metrics.width(theirs),
-        "score/cqr": metrics.interval_score(y_test, ours) / metrics.interval_score(y_test, theirs),
-        "s": seconds,
-        "catboost s": boosted_seconds,
+
+def regression_scores(split):
+    model, seconds = timed(dubio.Regressor().fit, split.X, split.y)
+    boosted, boosted_seconds = timed(peers.catboost_regressor, split.X, split.y)
+    normal = peers.catboost_normal(boosted, split.X_test)
+    intervals = model.predict_interval(split.X_test)
+    return {
+        "CRPS": metrics.crps(split.y_test, model.predict_dist(split.X_test)),
+        "CatBoost's": peers.normal_crps(split.y_test, *normal),
+        COVERAGE: metrics.coverage(split.y_test, intervals),
+        "Interval score": metrics.interval_score(split.y_test, intervals),
+        "Seconds": seconds,
+        "CatBoost's seconds": boosted_seconds,
     }
-    if ngboost:
-        with_rows = dubio.Regressor(keep_rows=True).fit(X, y)
-        scores["keep_rows"] = metrics.crps(y_test, with_rows.predict_dist(X_test))
-        natural, scores["ngboost s"] = timed(peers.ngboost_regressor, X, y)
-        scores["ngboost"] = peers.normal_crps(y_test, *peers.ngboost_normal(natural, X_test))
-    return scores
 
 
 def classification_scores(split):
@@ -46,31 +40,62 @@ def classification_scores(split):
     probs = boosted.predict_proba(peers.as_categories(split.X_test)[0])
     sets = model.predict_set(split.X_test, per_class=False)
     return {
-        "log loss": metrics.nll(split.y_test, model.predict_dist(split.X_test)),
-        "catboost": log_loss(split.y_test, probs, labels=boosted.classes_),
-        "cover": metrics.coverage(split.y_test, sets, classes=model.classes_),
-        "set size": metrics.width(sets),
-        "smallest set": sets.sum(1).min(),
-        "s": seconds,
-        "catboost s": boosted_seconds,
+        "Log loss": metrics.nll(split.y_test, model.predict_dist(split.X_test)),
+        "CatBoost's": log_loss(split.y_test, probs, labels=boosted.classes_),
+        COVERAGE: metrics.coverage(split.y_test, sets, classes=model.classes_),
+        "Set size": metrics.width(sets),
+        "Seconds": seconds,
+        "CatBoost's seconds": boosted_seconds,
     }
 
 
+def beside_quantiles(split):
+    scores = regression_scores(split)
+    theirs = peers.conformalised_quantiles(split.X, split.y, split.X_test)
+    ratio = scores.pop("Interval score") / metrics.interval_score(split.y_test, theirs)
+    return scores | {OVER_QUANTILES: ratio}
+
+
+def beside_ngboost(split):
+    with_rows = dubio.Regressor(keep_rows=True).fit(split.X, split.y)
+    natural, seconds = timed(peers.ngboost_regressor, split.X, split.y)
+    return beside_quantiles(split) | {
+        "With `keep_rows`": metrics.crps(split.y_test, with_rows.predict_dist(split.X_test)),
+        "NGBoost's": peers.normal_crps(split.y_test, *peers.ngboost_normal(natural, split.X_test)),
+        "NGBoost's seconds": seconds,
+    }
+
+
+def report_ratios(rows, heading):
+    """The first two columns are dubio's score and CatBoost's."""
+    for name, row in rows.items():
+        (own, score), (peer, theirs), *others = row.items()
+        rows[name] = {own: score, peer: theirs, "Ratio": score / theirs, **dict(others)}
+    if rows:
+        columns = next(iter(rows.values()))
+        ratios = [name for name in ("Ratio", OVER_QUANTILES) if name in columns]
+        report(rows, heading, geometric=ratios, mean=[COVERAGE])
+
+
 def uci(options):
-    rows = {}
+    found = {}
     for name in chosen(datasets.UCI, options):
         splits = datasets.uci(options.data, name, range(1 if name in datasets.LARGE_UCI else 5))
-        rows[name] = mean_of([regression_scores(split, ngboost=True) for split in splits])
-        rows[name]["ratio"] = rows[name]["crps"] / min(
-            rows[name]["catboost"], rows[name]["ngboost"]
-        )
-    table = report(rows)
-    print("CRPS over the better peer's:", geometric_mean(table["ratio"]))
-    print("  without naval:", geometric_mean(table["ratio"].drop("naval", errors="ignore")))
-    with_rows = (table["ratio"] * table["keep_rows"] / table["crps"]).drop("naval", errors="ignore")
-    print("  and with keep_rows:", geometric_mean(with_rows))
-    print("time over NGBoost's:", geometric_mean(table["s"] / table["ngboost s"]))
-    print("time over CatBoost's:", geometric_mean(table["s"] / table["catboost s"]))
+        found[name] = mean_of([beside_ngboost(split) for split in splits])
+        progress(name, found[name])
+    table = pd.DataFrame(found).T
+    scores = table[["CRPS", "With `keep_rows`", "CatBoost's", "NGBoost's", COVERAGE]]
+    report(scores.to_dict("index"), "Table", mean=[COVERAGE])
+    better = table[["CatBoost's", "NGBoost's"]].min(axis=1)
+    ratios = {
+        "CRPS over the better peer's": table["CRPS"] / better,
+        "The same with `keep_rows`": table["With `keep_rows`"] / better,
+        OVER_QUANTILES: table[OVER_QUANTILES],
+        "Seconds over CatBoost's": table["Seconds"] / table["CatBoost's seconds"],
+        "Seconds over NGBoost's": table["Seconds"] / table["NGBoost's seconds"],
+    }
+    without_naval = pd.DataFrame(ratios).drop("naval", errors="ignore")
+    report(without_naval.to_dict("index"), "Table", geometric=ratios)
 
 
 def nll(options):
@@ -87,53 +112,33 @@ def nll(options):
                 pd.Series(split.y).value_counts().reindex(split.y_test, fill_value=0).to_numpy()
             )
             plain = counts <= max(5 * np.median(counts), 5)
-            scores.append({"nll": losses.mean(), "off common values": losses[plain].mean()})
-        rows[name] = mean_of(scores) | {"se": pd.DataFrame(scores)["nll"].sem()}
-    report(rows)
+            scores.append({"NLL": losses.mean(), "Off the common values": losses[plain].mean()})
+        rows[name] = mean_of(scores) | {"Standard error": pd.DataFrame(scores)["NLL"].sem()}
+    report(rows, "Table")
 
 
 def mixed(options):
-    numbers, classes = {}, {}
-    for name in chosen(datasets.REGRESSION | datasets.ONE_INPUT | datasets.CLASSIFICATION, options):
-        splits = datasets.table_splits(options.data, name)
-        if name in datasets.CLASSIFICATION:
-            row = classes[name] = mean_of([classification_scores(split) for split in splits])
-        else:
-            row = numbers[name] = mean_of([regression_scores(s, ngboost=False) for s in splits])
-        row["ratio"] = row.get("crps", row.get("log loss")) / row["catboost"]
-        distinct = len(pd.concat([s.X_test.assign(y=s.y_test) for s in splits]).drop_duplicates())
-        row["cover z"] = (row["cover"] - 0.9) / np.sqrt(0.09 / distinct)
-    for rows in filter(None, (numbers, classes)):
-        ratios = report(rows)["ratio"].drop(list(datasets.ONE_INPUT), errors="ignore")
-        print("over CatBoost's:", geometric_mean(ratios))
-    print("mean coverage:", np.mean([row["cover"] for row in (numbers | classes).values()]))
+    def scores(names, score):
+        splits = {
+            name: datasets.table_splits(options.data, name) for name in chosen(names, options)
+        }
+        return {name: mean_of(list(map(score, own))) for name, own in splits.items()}
+
+    report_ratios(scores(datasets.REGRESSION, beside_quantiles), "Numbers")
+    report_ratios(scores(datasets.CLASSIFICATION, classification_scores), "Classes")
+    report_ratios(scores(datasets.ONE_INPUT, beside_quantiles), "One input")
 
 
 def business(options):
     """Noisy, mixed tables, beside CatBoost alone."""
-    numbers, classes = {}, {}
-    for name in chosen(datasets.BUSINESS_NUMBERS, options):
-        split = datasets.business(options.data, name)
-        model, seconds = timed(dubio.Regressor().fit, split.X, split.y)
-        boosted, boosted_seconds = timed(peers.catboost_regressor, split.X, split.y)
-        numbers[name] = {
-            "crps": metrics.crps(split.y_test, model.predict_dist(split.X_test)),
-            "catboost": peers.normal_crps(
-                split.y_test, *peers.catboost_normal(boosted, split.X_test)
-            ),
-            "cover": metrics.coverage(split.y_test, model.predict_interval(split.X_test)),
-            "s": seconds,
-            "catboost s": boosted_seconds,
+
+    def scores(names, score):
+        return {
+            name: score(datasets.business(options.data, name)) for name in chosen(names, options)
         }
-    for name in chosen(datasets.BUSINESS_CLASSES, options):
-        classes[name] = classification_scores(datasets.business(options.data, name))
-    for rows in filter(None, (numbers, classes)):
-        for row in rows.values():
-            row["ratio"] = row.get("crps", row.get("log loss")) / row["catboost"]
-        table = report(rows)
-        print(
-            "over CatBoost's:", geometric_mean(table["ratio"]), "coverage:", table["cover"].mean()
-        )
+
+    report_ratios(scores(datasets.BUSINESS_NUMBERS, regression_scores), "Numbers")
+    report_ratios(scores(datasets.BUSINESS_CLASSES, classification_scores), "Classes")
 
 
 def frozen(options):
@@ -150,12 +155,11 @@ def frozen(options):
         mapie = peers.split_conformal(trained, X_fresh, y_fresh, X_test)
         crepes = peers.normalised_conformal(trained, X_fit, y_fit, X_fresh, y_fresh, X_test)
         rows[name] = {
-            "cover": metrics.coverage(split.y_test, ours),
-            "score/mapie": score / metrics.interval_score(split.y_test, mapie),
-            "score/crepes": score / metrics.interval_score(split.y_test, crepes),
+            COVERAGE: metrics.coverage(split.y_test, ours),
+            "Over MAPIE's": score / metrics.interval_score(split.y_test, mapie),
+            "Over crepes'": score / metrics.interval_score(split.y_test, crepes),
         }
-    table = report(rows)
-    print("coverage:", table["cover"].mean(), table.iloc[:, 1:].apply(geometric_mean).to_dict())
+    report(rows, "Table", geometric=["Over MAPIE's", "Over crepes'"], mean=[COVERAGE])
 
 
 def text(options):
@@ -169,7 +173,7 @@ def text(options):
     models = {
         "dubio": (dubio.Classifier(), ["text"]),
         "dubio after TF-IDF": (make_pipeline(TfidfVectorizer(), dubio.Classifier()), "text"),
-        "TF-IDF and logistic": (
+        "TF-IDF and logistic regression": (
             make_pipeline(TfidfVectorizer(), LogisticRegression(C=10, max_iter=1000)),
             "text",
         ),
@@ -177,8 +181,8 @@ def text(options):
     rows = {}
     for name, (model, column) in models.items():
         seconds = timed(model.fit, train[column], train["category"])[1]
-        rows[name] = {"accuracy": model.score(test[column], test["category"]), "s": seconds}
-    report(rows)
+        rows[name] = {"Accuracy": model.score(test[column], test["category"]), "Seconds": seconds}
+    report(rows, "Model")
 
 
 def novelty(options):
@@ -186,8 +190,8 @@ def novelty(options):
     known = split.y < "U"
     model = dubio.Classifier().fit(split.X[known], split.y[known])
     scores = {
-        "novelty": model.novelty(split.X_test),
-        "epistemic": model.predict_dist(split.X_test).epistemic,
+        "`novelty`": model.novelty(split.X_test),
+        "`epistemic`": model.predict_dist(split.X_test).epistemic,
     }
     report({name: {"AUROC": roc_auc_score(split.y_test >= "U", s)} for name, s in scores.items()})
 

@@ -10,7 +10,7 @@ from scipy import stats
 import dubio
 
 NEW_ROWS = 3000
-PROBLEMS = {200: 200, 5000: 100}  # For each number of training rows.
+PROBLEMS = 200
 
 
 def problem(seed, n_rows):
@@ -41,22 +41,24 @@ def covered(totals, truth):
 
 def generated(options):
     """Also the totals of the two halves that the first input splits the new rows into."""
+    rows = {}
     for n_rows in map(int, chosen(["200", "5000"], options)):
         found = []
-        for seed in range(1000, 1040) if options.validation else range(PROBLEMS[n_rows]):
+        for seed in range(1000, 1040) if options.validation else range(PROBLEMS):
             X, y, new, outcomes = problem(seed, n_rows)
             model, is_high = dubio.Regressor().fit(X, y), new[:, 0] > 0
             whole, halves = model.predict_total(new), model.predict_total(new, by=is_high)
             width = (whole.upper - whole.lower).item() / linear_width(X, y, new)
             found.append(
                 {
-                    "covers": covered(whole, outcomes.sum()),
-                    "halves": covered(halves, np.bincount(is_high, outcomes)),
-                    "over linear": np.nan if seed % 2 else width,
+                    "Total covered": covered(whole, outcomes.sum()),
+                    "Halves covered": covered(halves, np.bincount(is_high, outcomes)),
+                    "Usual width": np.nan if seed % 2 else width,
                 }
             )
-        widest = np.nanmax([own["over linear"] for own in found])
-        report({n_rows: mean_of(found) | {"widest": widest}})
+        widest = np.nanmax([own["Usual width"] for own in found])
+        rows[n_rows] = {"Problems": len(found), **mean_of(found), "Widest": widest}
+    report(rows, "Training rows")
 
 
 def categories(options):
@@ -77,8 +79,11 @@ def categories(options):
             truths.append(outcomes.groupby(keys, dropna=False).sum().to_numpy().ravel())
         if totals:
             totals = pd.concat(totals)
-            rows[name] = {"totals": len(totals), "covers": covered(totals, np.concatenate(truths))}
-    print("mean:", report(rows).covers.mean())
+            rows[name] = {
+                "Totals": len(totals),
+                "90% covers": covered(totals, np.concatenate(truths)),
+            }
+    report(rows, "Table", mean=["90% covers"])
 
 
 def days(options):
@@ -97,10 +102,12 @@ def days(options):
             updated.append(model.predict_total(table.X.iloc[own]))
             model.update(table.X.iloc[own], table.y[own])
         rows[name] = {}
-        for kind, totals in (("fixed", fixed), ("updated", pd.concat(updated))):
-            rows[name][kind] = covered(totals, truth)
-            rows[name][f"{kind} width"] = (totals.upper - totals.lower).mean() / truth.mean()
-    report(rows)
+        for kind, totals in (("No updates", fixed), ("Updated", pd.concat(updated))):
+            rows[name][f"{kind}, 90% covers"] = covered(totals, truth)
+            rows[name][f"{kind}, relative width"] = (
+                totals.upper - totals.lower
+            ).mean() / truth.mean()
+    report(rows, "Table")
 
 
 if __name__ == "__main__":
