@@ -89,9 +89,11 @@ def _print_scores(found: dict[str, Any]) -> None:
     for title, scores in tables.items():
         if scores:
             rows = [(name, own["model"], own["baseline"]) for name, own in scores.items()]
-            show([title, "model", "constant baseline"], rows)
+            show(
+                [title, "the original" if found["fidelity"] else "model", "constant baseline"], rows
+            )
             say()
-    if len(found["members"]) > 1:
+    if len(found["members"]) > 1 or found["fidelity"]:
         show(
             ["member", "weight", "held-out score"], [list(own.values()) for own in found["members"]]
         )
@@ -100,7 +102,7 @@ def _print_scores(found: dict[str, Any]) -> None:
 
 def print_fidelity(fidelity: dict[str, float]) -> None:
     if fidelity:
-        show(["compact model beside its teacher", "on rows not taught"], fidelity.items())
+        show(["compact model beside the original", "on rows not taught"], fidelity.items())
         say()
 
 

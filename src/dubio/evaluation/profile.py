@@ -17,6 +17,7 @@ from dubio.storage import storable
 
 # Finer bins show smaller shifts, and need more rows to tell them from chance.
 _BINS, _LEVELS = 10, 15
+_HARDLY = 0.2
 
 
 @storable("profile")
@@ -66,6 +67,12 @@ class ProfiledColumn:
         """`[2, bins]`: training's and these values', without the bins that both leave empty."""
         counts = torch.stack([self.profile.counts, self.profile.count(self.values)]).numpy()
         return counts[:, counts.any(0)]
+
+    def lacking_share(self) -> float:
+        """The share of training's rows in bins that these values hardly fill."""
+        counts = self.counts()
+        theirs, own = counts / counts.sum(1, keepdims=True)
+        return float(theirs[own < _HARDLY * theirs].sum())
 
     def slices(self) -> Iterator[tuple[str, Booleans]]:
         """Kinds of row, each with its description."""

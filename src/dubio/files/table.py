@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -156,7 +157,8 @@ def as_targets(y: TableLike) -> pd.DataFrame:
                 f"y has the fields {listed(values.dtype.names)}, as a survival outcome does, but "
                 "censoring is not modelled; for several targets, pass a DataFrame"
             )
-        if values.ndim not in (1, 2):
+        values = np.atleast_1d(values)  # One record's outcome.
+        if values.ndim > 2:
             raise ValueError(f"y must have shape [N] or [N, D]; got {list(values.shape)}")
         given = pd.DataFrame(values)
     table = as_table(given)
@@ -217,6 +219,11 @@ def _as_array(values: object) -> NDArray[np.generic]:
 
 
 def _as_matrix(X: object) -> NDArray[np.generic]:
+    if isinstance(X, str | bytes | PurePath):
+        raise ValueError(
+            f"X must be a table; got {str(X)[:40]!r}. Read a file with dubio.read_table, and JSON "
+            "text with json.loads"
+        )
     matrix = _as_array(X)
     if matrix.ndim == 1 and len(matrix) and all(isinstance(cell, str) for cell in matrix):
         return matrix[:, None]  # Texts, as a vectoriser takes them.

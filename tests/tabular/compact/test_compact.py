@@ -69,6 +69,28 @@ def test_it_stays_cautious(house_model, compact, name):
     assert (compact.novelty(rows) == house_model.novelty(rows)).all()
 
 
+def test_rows_that_lack_part_of_the_training_rows_are_refused(house_model):
+    table = houses(600)[0]
+    for rows in (
+        table.nsmallest(300, "area"),
+        table.assign(area=12 * table.area),
+        table[:1].loc[[0] * 99],
+    ):
+        with pytest.raises(ValueError, match="hardly have the values of 'area'"):
+            house_model.compact(rows)
+
+
+def test_a_rare_level_that_the_rows_lack_is_still_taught():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(
+        {"x": rng.normal(size=400), "kind": rng.choice(list("abc"), 400, p=[0.5, 0.46, 0.04])}
+    )
+    is_rare = X.kind == "c"
+    model = dubio.Regressor("gp").fit(X, X.x + 4 * is_rare + rng.normal(0, 0.3, 400))
+    small = model.compact(X[~is_rare])
+    assert small.predict(X[is_rare]) == pytest.approx(model.predict(X[is_rare]), abs=0.3)
+
+
 def test_it_calibrates_updates_saves_and_exports(house_model, compact, tmp_path):
     (X, y), (new, outcomes) = houses(500, seed=5), houses(1000, seed=6)
     intervals = copy.copy(compact).calibrate(X, 1.1 * y).predict_interval(new)

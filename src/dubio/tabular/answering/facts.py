@@ -55,7 +55,8 @@ def in_brief(fitted: Any) -> str:
     own, baseline = (readable(float(score)) for score in fitted.held_out[name])
     members = [member.name for member in fitted.members if member.weight]
     brief += f", by {' and '.join(members) if len(members) < 3 else f'{len(members)} members'}"
-    brief += f"; held-out {name} {own} against a constant's {baseline}"
+    whose = "the original's " if fidelity_of(fitted) else ""
+    brief += f"; {whose}held-out {name} {own} against a constant's {baseline}"
     return f"{brief}; see notes_" if fitted.notes else brief
 
 

@@ -169,7 +169,10 @@ class Predictor(TableModel[Fitted[Targets]]):
 
     @property
     def held_out_(self) -> dict[str, tuple[float, float]]:
-        """Out-of-fold scores, each beside that of a model that ignores the inputs."""
+        """Out-of-fold scores, each beside that of a model that ignores the inputs.
+
+        A compact model keeps its original's. `fidelity_` says how far it falls short of them.
+        """
         return dict(self._fitted().held_out)
 
     @property

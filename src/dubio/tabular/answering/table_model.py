@@ -7,6 +7,7 @@ import pandas as pd
 from torch import Tensor
 
 from dubio._base.arrays import Labels
+from dubio._base.checks import listed
 from dubio.files.table import Table, TableLike, as_table, spelled_as
 from dubio.tabular.features.columns import Ignored
 from dubio.tabular.features.encoder import Encoder
@@ -71,7 +72,12 @@ class TableModel(Generic[State]):
             needed += self._also_needed()
             if absent := [name for name in needed if name not in present]:
                 others = frame.columns.difference(names, sort=False)
-                others = others if len(others) else frame.columns
+                if not len(others):
+                    hint = f"; {table.hint}" if table.hint else ""
+                    raise ValueError(
+                        f"column {absent[0]!r} is not in the table; it has {listed(list(frame))}"
+                        f"{hint}. For an unknown value, give an empty cell, None or null"
+                    )
                 spellings = {
                     spelled_as(name, others, "the table", table.hint): name for name in absent
                 }

@@ -24,6 +24,8 @@ from dubio.tabular.problem import MemberScore
 Ask = Callable[[Tensor], Tensor | None]
 
 MIN_ROWS = 20
+# Of training's rows, the share that the given rows may lack. Few rows lack more by chance.
+_LACKING_SHARE, _LACKING_ROWS = 0.05, 16
 _CHECKED_SHARE, _MAX_CHECKED = 0.12, 1000
 # For a teacher of 1,000 rows. Both grow more slowly than the rows, as the time of a fit does.
 _QUESTIONS, _QUESTION_GROWTH, _MAX_QUESTIONS = 12_000, 0.45, 120_000
@@ -45,6 +47,7 @@ def compacted(
         labels = [compacted(own, table, read) for own in fitted.labels]
         return replace(fitted, labels=labels, core=labels[0].core, holds_rows=False)
     inputs = read(table)
+    _check_spread(fitted, inputs.cells)
     names = [column.name for column in fitted.encoder.columns]
 
     def ask(origins: Tensor) -> Tensor | None:
@@ -79,15 +82,32 @@ def _check(fitted: Fitted[Targets], n_rows: int) -> None:
         raise ValueError(f"compact needs {MIN_ROWS} rows, such as those of training; got {n_rows}")
 
 
+def _check_spread(fitted: Fitted[Targets], cells: Tensor) -> None:
+    """The student would be sure and wrong about kinds of row that it was never taught."""
+    advice = "pass the training rows, or a random sample of them"
+    for column in fitted.encoder.beside_training(cells, fitted.profiles):
+        if (share := column.lacking_share()) > _LACKING_SHARE + _LACKING_ROWS / len(cells):
+            raise ValueError(
+                f"these rows hardly have the values of {column.name!r} that {share:.0%} of the "
+                f"training rows had, so a compact model could not learn them; {advice}"
+            )
+    # The user's own model can only be asked about values that these rows hold.
+    if fitted.given is not None and (absent := questions.absent_levels(fitted.encoder, cells)):
+        lead, codes = absent[0]
+        value = lead.column.label(float(codes[0]))
+        raise ValueError(f"none of these rows has {value!r} in {lead.column.name!r}; {advice}")
+
+
 def _student_of(teacher: Fitted[Targets], cells: Tensor, ask: Ask) -> FittedStudent[Targets]:
     n_checked = min(int(_CHECKED_SHARE * len(cells)), _MAX_CHECKED)
     checked, rows = torch.randperm(len(cells)).tensor_split([n_checked])
     thousands, n_columns = teacher.rows["used"] / 1000, len(teacher.encoder.columns)
     count = min(int(_QUESTIONS * thousands**_QUESTION_GROWTH), _MAX_QUESTIONS)
     origins = questions.sources(len(rows), n_columns, count)
-    asked = Inputs(
-        questions.varied(teacher.encoder, cells[rows], origins), None, ask(rows[origins])
+    varied = questions.varied(
+        teacher.encoder, cells[rows], origins, with_absent_levels=teacher.given is None
     )
+    asked = Inputs(varied, None, ask(rows[origins]))
     chunks = (asked[own] for own in chunk_slices(asked.cells, _CHUNK_ROWS))
     parts = [Lessons.of(teacher, own) for own in chunks]
     n_steps = min(int(_STEPS * thousands**_STEP_GROWTH), _MAX_STEPS)

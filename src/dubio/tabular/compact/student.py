@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Generic
+from typing import ClassVar, Generic, NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,20 +100,32 @@ class Student:
         return self.answer(x.float(), TargetMap.build())[0]
 
 
-def as_read(encoder: Encoder, ignorance: Ignorance, cells: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Encoded rows with lost cells unknown, the loss that needs no network, and their end loss.
+class Read(NamedTuple):
+    """Encoded rows with lost cells unknown, and the `loss` that needs no network.
 
-    That loss goes on growing beyond anything that the student was taught.
+    That loss goes on growing beyond anything that the student was taught. `end_loss` is a part of
+    it, and `least_loss` is what a wild value costs at least.
     """
-    loss: Tensor | None = None
+
+    x: Tensor
+    loss: Tensor
+    end_loss: Tensor
+    least_loss: Tensor | None = None
+
+
+def as_read(encoder: Encoder, ignorance: Ignorance, cells: Tensor) -> Read:
     if (lost_cells := ignorance.lost_cells) is not None:
         values = cells.T.index_select(0, lost_cells.cells).T
         if needed_for_any(lost := lost_cells.find(values)):
-            cells = encoder.with_leads(cells, values.masked_fill(lost, torch.nan))
-            loss = lost_cells.alone(lost)
+            x = encoder.encode_quickly(
+                encoder.with_leads(cells, values.masked_fill(lost, torch.nan))
+            )
+            end_loss = ignorance.within_range(x)[1]
+            least_loss = lost_cells.least_loss(values, lost)
+            return Read(x, lost_cells.alone(lost) + end_loss, end_loss, least_loss)
     x = encoder.encode_quickly(cells)
     end_loss = ignorance.within_range(x)[1]
-    return x, end_loss if loss is None else loss + end_loss, end_loss
+    return Read(x, end_loss, end_loss)
 
 
 @storable("fitted_student")
@@ -127,8 +139,11 @@ class FittedStudent(Fitted[Targets], Generic[Targets]):
     def informed(self, inputs: Inputs) -> Informed:
         assert isinstance(self.core, Student)
         assert self.ignorance is not None
-        x, loss, end_loss = as_read(self.encoder, self.ignorance, inputs.cells)
+        x, loss, end_loss, least_loss = as_read(self.encoder, self.ignorance, inputs.cells)
         believed, learned_loss = self.core.answer(x, self.targets.target_map)
         if isinstance(believed, ClassPredictive) and isinstance(self.targets, ClassTarget):
             believed = replace(believed, classes=self.targets.classes)
-        return Informed(believed, loss + learned_loss, end_loss)
+        loss = loss + learned_loss
+        return Informed(
+            believed, loss if least_loss is None else loss.maximum(least_loss), end_loss
+        )

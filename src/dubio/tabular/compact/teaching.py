@@ -62,7 +62,7 @@ class Lessons:
     @classmethod
     def of(cls, teacher: Fitted[Targets], inputs: Inputs) -> Self:
         assert teacher.ignorance is not None
-        x, exact_loss, _ = as_read(teacher.encoder, teacher.ignorance, inputs.cells)
+        x, exact_loss, *_ = as_read(teacher.encoder, teacher.ignorance, inputs.cells)
         informed = teacher.informed(inputs)
         root_loss = (informed.loss - exact_loss).clamp(min=0).sqrt()
         belief = informed.widened(None)

@@ -203,9 +203,10 @@ class Fitted(Generic[Targets]):
             lost = lost_cells.find(values)
             if needed_for_any(lost):
                 some = rows_where(lost.any(1))
+                least = lost_cells.least_loss(values[some], lost[some])
                 values[some] = lost_cells.filling.filled(values[some], lost[some])
                 cells = self.encoder.with_leads(cells, values)
-                loss[some] = lost_cells.loss(lost[some])
+                loss[some] = lost_cells.loss(lost[some]).maximum(least)
         rows = Rows(self.encoder.encode(cells), inputs.words, inputs.answers)
         inside, end_loss = ignorance.within_range(rows.x)
         points = self.layout.coordinates(inside)

@@ -36,6 +36,7 @@ _SAMPLE_ROWS, _SWAPPED_ROWS, _HURRIED_SHARE = 600, 3000, 0.25
 _MAX_BASE_ROWS, _GRID, _RANK_ROWS = 16, 7, 3000
 _MANY_GAPS = 50
 _WILD_RANGES = 10  # Times as far from the centre as any training value.
+_WILD_DISTANCE = 5.0  # About how far that is past the end, once it is encoded.
 _END_STEP = 0.0625  # Ends are rounded outward to this many deviations, so they are no row's own.
 # Past its end, a column's slope may become any that it had inside, or change by this share.
 _SLOPE_CHANGE, _END_CAUTION = 0.5, 5.0
@@ -203,6 +204,8 @@ def _lost_cells(
     reach = _WILD_RANGES * reach.where(reach > 0, centres.abs() + 1).log2().ceil().exp2() / 1.5
     reach = reach.masked_fill(is_category, math.inf)
     needs_value = torch.tensor([lead.needs_value for lead in leads])
+    wild_loss = torch.stack([curve.end_loss().amax() + _MIN_END_LOSS for curve in curves])
+    wild_loss = (wild_loss * _WILD_DISTANCE**2).clamp(max=1)
     swaps = torch.stack([curve.swap_loss(curve.weights) for curve in curves])
     limits = torch.stack([centres - reach, centres + reach])
     # A few gaps teach what a gap means, but not how much is lost with it.
@@ -213,7 +216,7 @@ def _lost_cells(
     quantiles = filling.quantiles.masked_fill(stays_unknown[:, None], math.nan)
     needs_value |= has_few_gaps
     filling = replace(filling, quantiles=quantiles)
-    return LostCells(positions, needs_value, limits, filling, 2 * swaps, slopes)
+    return LostCells(positions, needs_value, limits, filling, 2 * swaps, slopes, wild_loss)
 
 
 def _checked(

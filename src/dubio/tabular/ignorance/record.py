@@ -29,7 +29,8 @@ class LostCells:
 
     A cell is lost if it is NaN and `needs_value`, or lies outside the `limits`, so far out that it
     is more likely a slip than a measurement. Each costs its `own_loss`. The ranks' `slopes` give
-    what several cost together, where each would have stood in for another.
+    what several cost together, where each would have stood in for another. A value outside
+    the limits may yet be real, so its row loses at least that column's `wild_loss`.
     """
 
     cells: Tensor
@@ -38,6 +39,7 @@ class LostCells:
     filling: Filling
     own_loss: Tensor
     slopes: Tensor
+    wild_loss: Tensor
 
     def find(self, values: Tensor) -> Tensor:
         low, high = self._limits
@@ -55,6 +57,9 @@ class LostCells:
 
     def loss(self, lost: Tensor) -> Tensor:
         return self.alone(lost) + self.filling.variance_left(self.slopes, lost.double())
+
+    def least_loss(self, values: Tensor, lost: Tensor) -> Tensor:
+        return ((lost & ~values.isnan()).double() * self.wild_loss).amax(1)
 
 
 @storable("ignorance")
