@@ -70,7 +70,8 @@ def test_a_column_in_other_units_counts_as_empty():
     X = correlated(20, 1)[0]
     scaled, empty = X.copy(), X.copy()
     scaled[:, 0], empty[:, 0] = 1e6 * X[:, 0], np.nan
-    assert model.predict_interval(scaled) == pytest.approx(model.predict_interval(empty))
+    assert model.predict(scaled) == pytest.approx(model.predict(empty))
+    assert (np.diff(model.predict_interval(scaled)) >= np.diff(model.predict_interval(empty))).all()
     assert model.unusual_columns(scaled) == ["x0"]
 
 
@@ -108,3 +109,12 @@ def test_a_few_gaps_in_training_do_not_excuse_an_empty_column():
     X[:15, 0] = X[600:, 0] = np.nan
     model = dubio.Regressor().fit(X[:600], y[:600])
     assert metrics.coverage(y[600:], model.predict_interval(X[600:])) > 0.87
+
+
+def test_a_value_too_far_out_to_use_still_leaves_its_row_in_doubt():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(0, 1, (400, 2))
+    model = dubio.Regressor().fit(X, 3 * X[:, 0] + X[:, 1] + rng.normal(0, 0.1, 400))
+    intervals = model.predict_interval([[0.5, 1e6], [0.5, np.nan]])
+    assert np.diff(intervals[0]) > 2 * np.diff(intervals[1])
+    assert intervals[0, 0] < 0.8 < 3.2 < intervals[0, 1]
