@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dubio._base.chunks import chunk_slices, merging_order, needed_for_any, rows_where
-from dubio._base.comparing import as_bytes, compared
+from dubio._base.comparing import as_bytes, compared, count_below
 from dubio._base.neighbours import nearest
 from dubio.predictive.families import Family, normal_cdf
 from dubio.predictive.mixture import solve_quantiles, solve_roughly
@@ -24,6 +24,10 @@ def _nearest(queries: Tensor, points: Tensor, k: int) -> tuple[Tensor, Tensor]:
     points = points.to(queries)
     found = (points.square().sum(1) - queries @ (2 * points.T)).topk(k, largest=False).indices
     return (points[found] - queries[:, None]).square().sum(-1), found
+
+
+def _count_below(marks: Tensor, values: Tensor) -> Tensor:
+    return (values[..., None] > marks[:, None]).to(values).sum(2)
 
 
 def _solve_quantiles(
@@ -62,9 +66,8 @@ _FORMS: dict[object, Callable[..., object]] = {
     nearest: _nearest,
     solve_quantiles: _solve_quantiles,
     solve_roughly: _solve_roughly,
-    torch.searchsorted: lambda edges, values: (
-        (values[..., None] > edges[:, None]).to(values).sum(2)
-    ),
+    count_below: _count_below,
+    torch.searchsorted: _count_below,
 }
 
 

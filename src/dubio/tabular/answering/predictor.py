@@ -33,7 +33,7 @@ from dubio.tabular.totals.summing import summed
 
 _DOUBT_ROWS = 1024
 # Reading has a cost for each column, so it takes more cells at a time than predicting does.
-_READ_CELLS, _CHUNK_CELLS = 1 << 23, 1 << 21
+_READ_CELLS, _CHUNK_CELLS = 1 << 23, 1 << 19
 _UNUSUAL_SHARE = 0.15
 
 

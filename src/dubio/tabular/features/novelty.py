@@ -1,6 +1,7 @@
 """How unlike the training rows a row is, by distance. Members can agree far from the data."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -64,7 +65,7 @@ class Clusters:
 
     def squared_bound(self, queries: Tensor) -> Tensor:
         """To the nearest mean, which is no less than `squared_distance`, and far quicker."""
-        queries, means = queries.float(), self.means.float()
+        means = self.means.to(queries)
         lengths, size = means.square().sum(1), _CELLS_PER_PASS // (4 * len(means))
         least = [
             torch.addmm(lengths, queries[rows], means.T, alpha=-2).amin(1)
@@ -123,21 +124,22 @@ class Novelty:
 
     def distance(self, x: Tensor, n_unseen: Tensor | int = 0) -> Tensor:
         """Each value of a kind never seen puts a row past any held-out one, by `unseen_margin`."""
-        squares = self.clusters.squared_distance(self._whitened(x))
+        squares = self.clusters.squared_distance((x.nan_to_num() - self.centre) @ self.whitening)
         past_all = self.held_out_distances[-1].square() + self.unseen_margin
         return (squares + n_unseen * past_all).sqrt()
 
     def distance_past(self, x: Tensor, usual: float) -> Tensor:
         """The `distance`, but at least `usual`. Most rows then need no exact search."""
-        points = self._whitened(x)
-        found = torch.full_like(points[:, 0], usual)
-        if needed_for_any(may_be_past := ~(self.clusters.squared_bound(points) < usual**2)):
+        rough = (x.nan_to_num() - self.centre).float() @ self._single_whitening
+        found = torch.full_like(x[:, 0], usual)
+        if needed_for_any(may_be_past := ~(self.clusters.squared_bound(rough) < usual**2)):
             rows = rows_where(may_be_past)
-            found[rows] = self.clusters.squared_distance(points[rows]).sqrt().clamp(min=usual)
+            found[rows] = self.distance(x[rows]).clamp(min=usual)
         return found
 
-    def _whitened(self, x: Tensor) -> Tensor:
-        return (x.nan_to_num() - self.centre) @ self.whitening
+    @cached_property
+    def _single_whitening(self) -> Tensor:
+        return self.whitening.float()
 
     def rank(self, distance: Tensor) -> Tensor:
         """The share of held-out rows at a smaller distance."""

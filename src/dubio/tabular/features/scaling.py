@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dubio._base.arrays import Floats
 from dubio._base.checks import as_tensor
+from dubio._base.comparing import count_below
 from dubio._base.privacy import MIN_ROWS, blurred
 from dubio.storage import storable
 
@@ -121,7 +122,7 @@ class _Ranks:
         self.widths = knots.diff().clamp(min=1e-300)
 
     def __call__(self, values: Tensor) -> Tensor:
-        steps = torch.searchsorted(self.inner, values).long()
+        steps = count_below(self.inner, values).long()
         within = (values - self.starts.gather(1, steps)) / self.widths.gather(1, steps)
         return ((steps + within.clamp(0, 1)) / self.widths.shape[1] - 0.5) * 12**0.5
 

@@ -1,6 +1,7 @@
 """The network for tables: M perceptrons over the raw inputs and embeddings of them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -26,6 +27,7 @@ _START_NOISE, _MAX_NOISE = 0.01, 0.1  # Of variational weights. More blurs a pre
 _MIN_FREQUENCY = 0.05
 # Rows in one pass, so that all members' activations stay in cache.
 PASS_ROWS = 512
+_MANY_INPUTS = 48
 _ANCHORED_START = 0.3
 
 
@@ -138,9 +140,9 @@ class TableNetwork(Stacked):
         return self.level + passed + self.gain * (outputs + passed * self.trust)
 
     def hidden(self, x: Tensor) -> Tensor:
-        hidden = self.embed(x)
-        rate = self.architecture.dropout
-        for layer in list(self.layers)[:-1]:
+        hidden, rate = x, self.architecture.dropout
+        layers: list[Callable[[Tensor], Tensor]] = [self._first_layer, *list(self.layers)[1:-1]]
+        for layer in layers:
             hidden = functional.silu(layer(hidden), inplace=not torch.is_grad_enabled())
             if self.training and rate:
                 # Members share the mask, since drawing it costs more than the layer does.
@@ -149,7 +151,7 @@ class TableNetwork(Stacked):
                 hidden = self.dropout(hidden)
         return hidden
 
-    def embed(self, x: Tensor) -> Tensor:
+    def _first_layer(self, x: Tensor) -> Tensor:
         layout, n_frequencies = self.layout, self.architecture.n_frequencies
         if not self.training and needed_for_any(x.isnan()):
             x = torch.where(x.isnan(), self.imputations, x)
@@ -157,14 +159,24 @@ class TableNetwork(Stacked):
         plain = x[..., : layout.n_plain]
         numbers = x[..., : layout.n_numbers].tile(n_frequencies)
         periodic = torch.addcmul(self.phases, numbers, self.frequencies).cos()
+        gates = None
         if self.architecture.gating:
             gates = (self.gates * self.architecture.gating).exp()
-            plain = plain * gates
             periodic = periodic * gates[..., : layout.n_numbers].tile(n_frequencies)
-        parts = [plain, x[..., n_encoded:], periodic]
+        parts = [x[..., n_encoded:], periodic]
         if layout.code_sizes:
             parts.append(self._embed_codes(x[..., layout.n_plain : n_encoded].long()))
-        parts = [part.expand(len(periodic), -1, -1) for part in parts if part.shape[-1]]
+        layer = self.layers[0]
+        if not isinstance(layer, StackedLinear) or layout.n_plain < _MANY_INPUTS:
+            return layer(self._side_by_side([plain if gates is None else plain * gates, *parts]))
+        # Gating the weights spares each member a copy of a wide table's rows.
+        own, others = layer.weight.tensor_split([layout.n_plain], 1)
+        own = own if gates is None else own * gates.mT
+        sums = torch.baddbmm(layer.bias, plain.expand(len(own), -1, -1), own)
+        return sums.baddbmm(self._side_by_side(parts), others) if others.shape[1] else sums
+
+    def _side_by_side(self, parts: list[Tensor]) -> Tensor:
+        parts = [part.expand(len(self.gates), -1, -1) for part in parts if part.shape[-1]]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def _embed_codes(self, codes: Tensor) -> Tensor:
