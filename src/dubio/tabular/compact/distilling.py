@@ -30,11 +30,13 @@ _CHECKED_SHARE, _MAX_CHECKED = 0.12, 1000
 # For a teacher of 1,000 rows. Both grow more slowly than the rows, as the time of a fit does.
 _QUESTIONS, _QUESTION_GROWTH, _MAX_QUESTIONS = 12_000, 0.45, 120_000
 _STEPS, _STEP_GROWTH, _MAX_STEPS = 550, 0.4, 5000
-_STEPS_OF_LARGER = 800  # At least.
+_MIN_MEDIUM_STEPS = 800
 _CHUNK_ROWS = 4096
-# The larger network is taught only if the smaller would cost more than this share of the score.
-_SIZES = (Size(32, 2, 24, 1.0), Size(96, 12, 128, 6.0))
-_SLIGHT_HARM, _NOTABLE_HARM = 0.01, 0.03
+_SMALL = Size(width=32, frequencies=2, max_cosines=24, max_frequency=1.0)
+_MEDIUM = Size(width=96, frequencies=12, max_cosines=128, max_frequency=6.0)
+_LARGE = Size(160, 16, 192, 6.0, batch_rows=512, learning_rate=0.008)
+# Shares of the score. Past the first and the last, the next larger network is taught.
+_SLIGHT_HARM, _NOTABLE_HARM, _SERIOUS_HARM = 0.01, 0.03, 0.04
 _CHECKED_PROBITS = torch.special.ndtri((torch.arange(20).double() + 0.5) / 20)
 
 
@@ -98,30 +100,40 @@ def _check_spread(fitted: Fitted[Targets], cells: Tensor) -> None:
         raise ValueError(f"none of these rows has {value!r} in {lead.column.name!r}; {advice}")
 
 
+def _lessons(
+    teacher: Fitted[Targets], cells: Tensor, rows: Tensor, ask: Ask, count: int, boldness: float
+) -> Lessons:
+    origins = questions.sources(len(rows), len(teacher.encoder.columns), count, boldness)
+    varied = questions.varied(
+        teacher.encoder, cells[rows], origins, boldness, with_absent_levels=teacher.given is None
+    )
+    asked = Inputs(varied, None, ask(rows[origins]))
+    chunks = chunk_slices(varied, _CHUNK_ROWS)
+    return Lessons.joined([Lessons.of(teacher, asked[own]) for own in chunks])
+
+
 def _student_of(teacher: Fitted[Targets], cells: Tensor, ask: Ask) -> FittedStudent[Targets]:
     n_checked = min(int(_CHECKED_SHARE * len(cells)), _MAX_CHECKED)
     checked, rows = torch.randperm(len(cells)).tensor_split([n_checked])
     thousands, n_columns = teacher.rows["used"] / 1000, len(teacher.encoder.columns)
     count = min(int(_QUESTIONS * thousands**_QUESTION_GROWTH), _MAX_QUESTIONS)
-    origins = questions.sources(len(rows), n_columns, count)
-    varied = questions.varied(
-        teacher.encoder, cells[rows], origins, with_absent_levels=teacher.given is None
-    )
-    asked = Inputs(varied, None, ask(rows[origins]))
-    chunks = (asked[own] for own in chunk_slices(asked.cells, _CHUNK_ROWS))
-    parts = [Lessons.of(teacher, own) for own in chunks]
     n_steps = min(int(_STEPS * thousands**_STEP_GROWTH), _MAX_STEPS)
     classifies = teacher.targets.head.classifies
-    lessons = Lessons.joined(parts)
     unseen = Inputs(cells[checked], None, ask(checked[:, None].expand(-1, n_columns)))
     wanted = teacher.unmoved(unseen)
-    students = []
-    for size in _SIZES:
+
+    def attempt(size: Size, lessons: Lessons, n_steps: int) -> FittedStudent[Targets]:
         core = taught(lessons, teacher.layout, size, n_steps, classifies=classifies)
-        students.append(_checked(teacher, core, unseen, wanted))
-        if _harm(students[-1]) <= _SLIGHT_HARM:
-            break
-        n_steps = max(2 * n_steps, _STEPS_OF_LARGER)
+        return _checked(teacher, core, unseen, wanted)
+
+    lessons = _lessons(teacher, cells, rows, ask, count, boldness=1)
+    students = [attempt(_SMALL, lessons, n_steps)]
+    if _harm(students[0]) > _SLIGHT_HARM:
+        students.append(attempt(_MEDIUM, lessons, max(2 * n_steps, _MIN_MEDIUM_STEPS)))
+    if min(map(_harm, students)) > _SERIOUS_HARM:
+        # A precise teacher has fine detail among the real rows, so most new lessons stay there.
+        near = _lessons(teacher, cells, rows, ask, 3 * count, boldness=0.25)
+        students.append(attempt(_LARGE, Lessons.joined([lessons, near]), 4 * n_steps))
     student = min(students, key=_harm)
     name, harm = next(iter(student.fidelity.items()))
     score = teacher.held_out["log loss" if classifies else "CRPS"][0] * (1 + harm)

@@ -14,11 +14,14 @@ _FEW_VALUES = 12
 _ROWS_PER_ABSENT_LEVEL, _MAX_ABSENT_SHARE = 100, 0.25
 
 
-def sources(n_real: int, n_columns: int, count: int) -> Tensor:
-    """`[count, columns]`: the real row that each cell comes from. Most keep to one row."""
+def sources(n_real: int, n_columns: int, count: int, boldness: float) -> Tensor:
+    """`[count, columns]`: the real row that each cell comes from. Most keep to one row.
+
+    A `boldness` under one keeps the rows nearer to real ones, here and in `varied`.
+    """
     bases = torch.randperm(count)[:, None] % n_real
-    rates = torch.rand(count, 1).square() * (torch.rand(count, 1) < _SWAPPED) * 0.6
-    rates = rates.masked_fill(torch.rand(count, 1) < _SHUFFLED, 1)
+    rates = torch.rand(count, 1).square() * (torch.rand(count, 1) < boldness * _SWAPPED) * 0.6
+    rates = rates.masked_fill(torch.rand(count, 1) < boldness * _SHUFFLED, 1)
     donors = torch.randint(n_real, (count, n_columns))
     return donors.where(torch.rand(count, n_columns) < rates, bases)
 
@@ -34,7 +37,9 @@ def absent_levels(encoder: Encoder, real: Tensor) -> list[tuple[Lead, Tensor]]:
     return found
 
 
-def varied(encoder: Encoder, real: Tensor, origins: Tensor, *, with_absent_levels: bool) -> Tensor:
+def varied(
+    encoder: Encoder, real: Tensor, origins: Tensor, boldness: float, *, with_absent_levels: bool
+) -> Tensor:
     """Cells from their `origins`, some of which are then moved or emptied."""
     cells = real.gather(0, origins[:, encoder.owners])
     if not encoder.leads:
@@ -61,11 +66,11 @@ def varied(encoder: Encoder, real: Tensor, origins: Tensor, *, with_absent_level
 
     # Values that many rows share, such as zero, and the ends themselves are often special.
     is_free = is_smooth & (values > low) & (values < high)
-    jittered = (values + _JITTER * spread * torch.randn_like(values)).clamp(low, high)
+    jittered = (values + boldness**2 * _JITTER * spread * torch.randn_like(values)).clamp(low, high)
     values = jittered.where(is_free & (torch.rand(len(values), 1) < 0.5), values)
     others = known.gather(0, torch.randint(len(known), values.shape))
     between = values.lerp(others, torch.rand_like(values))
-    values = between.where(chosen(_BETWEEN) & is_smooth & ~between.isnan(), values)
+    values = between.where(chosen(boldness * _BETWEEN) & is_smooth & ~between.isnan(), values)
     # The real rows may all lack a rare value, such as a flag's.
     scalings = (encoder.scalings[lead.index] for lead in encoder.leads)
     least = values.new_tensor([own[0].spread if own else 0 for own in scalings])

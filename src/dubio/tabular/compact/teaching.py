@@ -23,7 +23,6 @@ KNOTS = (-2.0, -1.25, -0.6, 0.0, 0.6, 1.25, 2.0)
 _PROBITS = torch.tensor([-2.8, *KNOTS, 2.8], dtype=torch.float64)
 _PROBIT_WEIGHTS = (_PROBITS.square() / -4).softmax(0).float()
 _MAX_WIDTH, _EMBEDDING_SIZE = 192, 8
-_BATCH_ROWS, _LEARNING_RATE = 256, 0.015
 # Beside the error of the answer itself: those of its spread, its split, and the lost signal.
 _SPREAD_WEIGHT, _SPLIT_WEIGHT, _LOSS_WEIGHT = 0.05, 0.005, 0.1
 _CLASS_SPLIT_WEIGHT, _LOG_PROBABILITY_WEIGHT = 0.002, 0.01
@@ -40,6 +39,8 @@ class Size(NamedTuple):
     frequencies: int
     max_cosines: int
     max_frequency: float
+    batch_rows: int = 256
+    learning_rate: float = 0.015
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +134,7 @@ def taught(
     lessons: Lessons, layout: Layout, size: Size, n_steps: int, *, classifies: bool
 ) -> Student:
     network, trained = _untrained(lessons, layout, size, classifies=classifies)
-    optimizer = Soap(trained, _LEARNING_RATE, weight_decay=0.003)
+    optimizer = Soap(trained, size.learning_rate, weight_decay=0.003)
 
     def current() -> Network:
         # Soap rotates weights of the shape [members, inputs, outputs].
@@ -141,10 +142,10 @@ def taught(
 
     for step in range(n_steps):
         share = step / n_steps
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(
+        optimizer.param_groups[0]["lr"] = size.learning_rate * min(
             20 * share + 0.1, 1, 1.6 * (1 - share)
         )
-        batch = lessons[torch.randint(len(lessons.x), [_BATCH_ROWS])]
+        batch = lessons[torch.randint(len(lessons.x), [size.batch_rows])]
         with torch.enable_grad():
             optimizer.zero_grad()
             batch.loss(current()(batch.x.T).T, classifies=classifies).backward()
