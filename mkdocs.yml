@@ -18,5 +18,5 @@ nav:
   - Guides: [tables.md, your-model.md, time.md, loans.md, networks.md, maps.md, layers.md, gaussian-processes.md, decisions.md]
   - Examples: [gp-examples.md, heart.md, pretrained.md, from-tfp.md]
   - Running it: [files.md, serving.md, scale.md]
-  - Background: [concepts.md, choosing.md, benchmarks.md, architecture.md]
+  - Background: [glossary.md, concepts.md, fitting.md, choosing.md, benchmarks.md, architecture.md]
   - reference.md
