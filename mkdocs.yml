@@ -11,6 +11,8 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
+            heading_level: 3
+            inherited_members: true
             merge_init_into_class: true
             docstring_options: { warnings: false }
 nav:

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -5,6 +6,7 @@ import pages
 import pytest
 import torch
 
+import dubio
 from dubio.tabular.methods import METHODS
 
 ROOT = Path(__file__).parent.parent
@@ -36,3 +38,17 @@ def check_the_tutorial(scope):
     doubt = scope["both"].predict(x).epistemic_std
     assert 0 < 1.5 * doubt[1] < doubt[2]
     assert (scope["curve"].predict(scope["x"]).mean - scope["truth"]).square().mean() < 1.5**2
+
+
+def test_every_public_name_is_in_the_reference_and_has_a_docstring():
+    entries = re.findall(
+        r"^::: dubio\.(\w+)(?:\n.*\n +members: \[(.*)\])?",
+        (ROOT / "docs" / "reference.md").read_text("utf-8"),
+        re.M,
+    )
+    assert {name for name, _ in entries} == set(dubio.__all__)
+    for name, members in entries:
+        owner = getattr(dubio, name)
+        assert owner.__doc__, name
+        for member in getattr(owner, "__all__", re.findall(r"\w+", members)):
+            assert getattr(owner, member).__doc__, f"{name}.{member}"

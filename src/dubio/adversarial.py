@@ -24,6 +24,8 @@ def fgsm(
 ) -> Tensor:
     """One step of size `epsilon` along the sign of the loss's gradient (Goodfellow et al. 2015).
 
+    `x` is `[N, ...]` and `y` is `[N]`. The result has the shape of `x`.
+
     `model` is a `Model` or a network that gives logits. `limits` keeps values in a range.
     """
     return pgd(model, x, y, epsilon, steps=1, step_size=epsilon, limits=limits)
@@ -41,7 +43,10 @@ def pgd(
     limits: Limits = None,
     batch_size: int = 256,
 ) -> Tensor:
-    """Several such steps, each kept within `epsilon` of `x` (Madry et al. 2018)."""
+    """Several such steps, each kept within `epsilon` of `x` (Madry et al. 2018).
+
+    `x` is `[N, ...]` and `y` is `[N]`. The result has the shape of `x`.
+    """
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise TypeError("adversarial inputs need x as one tensor of real numbers")
     model = model if isinstance(model, Model) else Model(model, Categorical())

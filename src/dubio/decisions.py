@@ -22,7 +22,10 @@ _SPACING_ROWS = 2000  # Rows that measure how far apart picks would be. More cos
 
 
 def risk_coverage(doubt: TensorLike, losses: TensorLike) -> tuple[Floats, Floats]:
-    """The share of rows accepted, least doubtful first, and the mean loss among them."""
+    """The share of rows accepted, least doubtful first, and the mean loss among them.
+
+    `doubt` and `losses` are `[N]`. The results are two vectors of equal length.
+    """
     doubt, losses = _by_doubt(doubt, losses)
     accepted = np.flatnonzero(np.diff(doubt, append=np.inf)) + 1
     return accepted / len(doubt), losses.cumsum()[accepted - 1] / accepted
@@ -58,6 +61,8 @@ def abstention_threshold(
     among: TensorLike | None = None,
 ) -> float:
     """Accept a new row if its doubt is at most this, and the error rate is at most `risk`.
+
+    `doubt` is a score and `wrong` a boolean for each row, both `[N]`.
 
     That holds with probability `confidence`, if these rows are drawn like the new ones and were
     not trained on. The result is minus infinity if no threshold can be shown to be safe.
@@ -183,6 +188,8 @@ def _just_below(doubt: Floats) -> Floats:
 
 def label_next(epistemic: TensorLike, features: TensorLike, n: int) -> Positions:
     """The positions of `n` rows to label, best first.
+
+    `epistemic` is `[N]`, and `features` is `[N, inputs]`.
 
     Each pick is the row of most epistemic uncertainty, which then falls for the rows close to it.
     """

@@ -24,6 +24,12 @@ Scales = float | Sequence[float] | Tensor | None
 
 
 class Kernel(nn.Module, ABC):
+    """How alike a function's values are at two inputs. Kernels combine with `+` and `*`.
+
+    A `lengthscale` is one number, or one for each input. It and the `variance` are found from the
+    data if they are left as None.
+    """
+
     _frozen: tuple[str, ...] = ()  # The parameters that `freeze` took out of training.
 
     @abstractmethod
@@ -31,6 +37,7 @@ class Kernel(nn.Module, ABC):
         """The covariances `[..., N, M]` between rows `[..., N, d]` and `[..., M, d]`."""
 
     def diagonal(self, x: Tensor) -> Tensor:
+        """Each row's own variance, `[N]`, from rows `[N, d]`."""
         return self(x[:, None], x[:, None])[:, 0, 0]
 
     def adapt(self, spread: Tensor, variance: float) -> None:
@@ -152,7 +159,8 @@ class Stationary(_Scaled):
     """variance * correlation(r^2), with r the distance in length scales."""
 
     @abstractmethod
-    def correlation(self, squares: Tensor) -> Tensor: ...
+    def correlation(self, squares: Tensor) -> Tensor:
+        """From squared distances of any shape, to correlations of the same shape."""
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         # Centring first keeps the difference of two large numbers out of the product.

@@ -55,13 +55,19 @@ _WEIGHTED_ROWS = 4000
 
 
 def nll(y: TensorLike, predictive: Predictive[Values]) -> float:
-    """The negative log-likelihood, in nats. For classes this is the log loss."""
+    """The negative log-likelihood, in nats. For classes this is the log loss.
+
+    `y` is `[N]`, or `[N, D]` for several targets.
+    """
     predictive, y = predictive.observed(y)
     return -float(predictive.as_tensors().log_prob(y).mean())
 
 
 def crps(y: TensorLike, predictive: RegressionPredictive[Values]) -> float:
-    """The continuous ranked probability score: the integral of (F(t) - [y <= t])^2 over t."""
+    """The continuous ranked probability score: the integral of (F(t) - [y <= t])^2 over t.
+
+    `y` is `[N]`, or `[N, D]` for several targets.
+    """
     predictive, y = predictive.observed(y)
     outcomes = predictive.outcomes(y)
     target_map = predictive.target_map.to(outcomes.device)
@@ -89,7 +95,10 @@ def crps(y: TensorLike, predictive: RegressionPredictive[Values]) -> float:
 
 
 def pinball(y: TensorLike, predictive: RegressionPredictive[Values], q: float = 0.5) -> float:
-    """The pinball loss of the quantile at level `q`."""
+    """The pinball loss of the quantile at level `q`.
+
+    `y` is `[N]`, or `[N, D]` for several targets.
+    """
     from sklearn.metrics import mean_pinball_loss
 
     predictive, y = predictive.observed(y)
@@ -144,14 +153,20 @@ def width(regions: TensorLike, *, axis: int | None = None) -> float:
 
 
 def interval_score(y: TensorLike, intervals: TensorLike, level: float = 0.9) -> float:
-    """Width plus 2 / (1 - level) times the distance of a miss (Gneiting and Raftery 2007)."""
+    """Width plus 2 / (1 - level) times the distance of a miss (Gneiting and Raftery 2007).
+
+    `intervals` is `[N, 2]`, or `[N, D, 2]` for several targets, and `y` lacks the last axis.
+    """
     outcomes, lower, upper = _against(y, as_tensor(intervals))
     miss = (lower - outcomes).clamp(min=0) + (outcomes - upper).clamp(min=0)
     return float((upper - lower + 2 * miss / (1 - check_level(level))).mean())
 
 
 def brier(y: TensorLike, predictive: Prediction) -> float:
-    """The squared error of the probabilities, summed over classes; for two, that of one class."""
+    """The squared error of the probabilities, summed over classes; for two, that of one class.
+
+    `y` is `[N]`. For classes, `predictive` may be bare probabilities, `[N, K]`.
+    """
     from sklearn.metrics import brier_score_loss
 
     probs, positions = _class_view(y, predictive)
@@ -160,6 +175,8 @@ def brier(y: TensorLike, predictive: Prediction) -> float:
 
 def calibration_error(y: TensorLike, predictive: Prediction, bins: int = 10) -> float:
     """How far stated confidence is from the truth, from 0 to 1.
+
+    `y` is `[N]`. For classes, `predictive` may be bare probabilities, `[N, K]`.
 
     For classes: the gap between the likeliest class's probability and its accuracy, averaged over
     `bins` equal bins by their rows (Naeini et al. 2015). For numbers: the mean gap between a level
@@ -187,7 +204,10 @@ def calibration_gaps(y: TensorLike, predictive: Prediction, bins: int = 10) -> T
 
 
 def auroc(usual: TensorLike, strange: TensorLike) -> float:
-    """The chance that a strange input scores above a usual one, from the scores of each."""
+    """The chance that a strange input scores above a usual one, from the scores of each.
+
+    `usual` and `strange` are vectors of scores, of any two lengths.
+    """
     from sklearn.metrics import roc_auc_score
 
     scores = [as_array(_scores(part)) for part in (usual, strange)]
@@ -195,7 +215,10 @@ def auroc(usual: TensorLike, strange: TensorLike) -> float:
 
 
 def false_alarm_rate(usual: TensorLike, strange: TensorLike, detection: float = 0.95) -> float:
-    """The share of usual inputs flagged by the highest threshold that catches `detection`."""
+    """The share of usual inputs flagged by the highest threshold that catches `detection`.
+
+    `usual` and `strange` are vectors of scores, of any two lengths.
+    """
     scores = _scores(strange).double().sort(descending=True).values
     rank = int(np.ceil(check_level(detection, "detection") * len(scores) * (1 - 1e-12)))
     return float((_scores(usual).to(scores) >= scores[rank - 1]).double().mean())

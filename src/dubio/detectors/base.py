@@ -109,12 +109,13 @@ class BaseDetector(ABC, Generic[Fitted]):
 
     @property
     def threshold(self) -> float:
+        """The score above which `flag` marks an input. `calibrate` sets it."""
         if self._threshold is None:
             raise RuntimeError(f"call calibrate on this {type(self).__name__} first")
         return self._threshold
 
     def flag(self, x: Inputs) -> Tensor:
-        """Whether each input scores above the threshold."""
+        """Whether each input scores above the threshold, as `[N]` booleans."""
         return self.score(x) > self.threshold
 
     def save(self, path: PathLike) -> None:

@@ -23,6 +23,8 @@ def ensemble(
 ) -> Model:
     """A deep ensemble (Lakshminarayanan et al. 2017), from a list of networks or their factory.
 
+    The result is a `Model`, whose `predict` takes inputs `[N, ...]` as the network does.
+
     A factory is called `members` times. The networks are copied, so yours stay as they are.
     """
     if isinstance(networks, nn.Module) and not isinstance(networks, nn.ModuleList):
@@ -52,6 +54,8 @@ def mc_dropout(
     loader: Iterable[object] | None = None,
 ) -> Model:
     """Predict with the network's own dropout left on (Gal and Ghahramani 2016).
+
+    The result is a `Model`, whose `predict` takes inputs `[N, ...]` as the network does.
 
     The network is shared, not copied. Its weights, buffers and modes stay as they are.
 

@@ -106,6 +106,8 @@ def fisher_information(
 ) -> Fisher:
     """Sum the information in a loader's `(x, y)` batches.
 
+    The result's `standard_errors` are `[weights]`, in the order of its `names`.
+
     Args:
         kind: "expected" averages over the model's own outcomes; "empirical" uses those observed.
         structure: "full", "diagonal" or "kron". The first two leave out frozen weights.

@@ -49,6 +49,8 @@ def laplace(
 ) -> Model:
     """A Gaussian posterior around a trained network's weights, from one pass over its rows.
 
+    The result is a `Model`, whose `predict` takes inputs `[N, ...]` as the network does.
+
     The network is shared, not copied. Its weights, buffers and modes stay as they are. Under
     `Normal("learned")` the noise is refitted by marginal likelihood, and widened if the network
     has memorised its rows. A number is kept as given. The pixels or tokens of a map count for

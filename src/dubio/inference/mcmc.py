@@ -130,6 +130,8 @@ def sample_posterior(
 ) -> Model:
     """A new model whose opinions are draws from the posterior over `model`'s weights.
 
+    `x` is `[N, ...]`, and `y` is `[N]` or `[N, D]`.
+
     `result.network.diagnostics` has R-hat and the effective sample size; poor ones raise a warning.
 
     Args:

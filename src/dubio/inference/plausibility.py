@@ -34,12 +34,12 @@ class Plausibility:
 
     @property
     def epistemic(self) -> Floats:
-        """The second largest support: how far two classes are both plausible."""
+        """The second largest support, `[N]`: how far two classes are both plausible."""
         return np.sort(self.support, 1)[:, -2]
 
     @property
     def aleatoric(self) -> Floats:
-        """One minus the largest support: how far no class is."""
+        """One minus the largest support, `[N]`: how far no class is."""
         return 1 - self.support.max(1)
 
     @property
@@ -62,6 +62,8 @@ def support_from_counts(own: Tensor, others: Tensor) -> Tensor:
 
 def approximate_plausibility(predictive: ClassPredictive[Values]) -> Plausibility:
     """From any model's opinions, such as a GP's or a Laplace network's.
+
+    The predictive is of N rows and K classes, and the support is `[N, K]`.
 
     It is an approximation: a Gaussian belief about each class's log-odds stands in for r(h).
     """

@@ -199,6 +199,8 @@ class Model(nn.Module):
     def predict(self, x: Inputs, *, batch_size: int = BATCH_ROWS) -> Predictive:
         """The distribution of each row's outcome. `x` may be a DataLoader.
 
+        `x` is `[N, ...]`, as the network takes it. The result is a `Predictive` of N rows.
+
         Maps of unequal size are filled out with NaN.
         """
         outputs = self._stream_of(x, batch_size)
@@ -265,6 +267,8 @@ class Model(nn.Module):
         self, x: Inputs, y: TensorLike | None = None, *, temperature: bool = False
     ) -> Self:
         """Score rows that training never saw, for `predict_interval` and `predict_set`.
+
+        `x` is `[N, ...]` and `y` has N outcomes. Or `x` is a loader of both.
 
         With `temperature`, a classifier's logits are rescaled too. That takes a random half of
         plain rows. Maps and several labels use every row for both, and are read as a stream.

@@ -18,7 +18,10 @@ _MIN_ACCEPTED = 0.05  # The mean loss of a smaller share of rows is too noisy to
 def reliability(
     y: TensorLike, predictive: ClassPredictive[Values], *, bins: int = 10, ax: Axes | None = None
 ) -> Axes:
-    """Accuracy against confidence, in bins of equal count, with two standard errors."""
+    """Accuracy against confidence, in bins of equal count, with two standard errors.
+
+    `y` is `[N]`.
+    """
     ax = labelled_axes(ax, "confidence", "accuracy")
     predictive, y = predictive.observed(y)
     probs = predictive.as_arrays().probs
@@ -39,7 +42,10 @@ def pit(
     bins: int = 10,
     ax: Axes | None = None,
 ) -> Axes:
-    """Where outcomes fall in their own distributions. A U shape means overconfidence."""
+    """Where outcomes fall in their own distributions. A U shape means overconfidence.
+
+    `y` is `[N]`.
+    """
     ax = labelled_axes(ax, "predicted probability of a lower outcome", "density")
     gaps = as_array(metrics.calibration_gaps(y, predictive, bins))
     heights = 1 + np.diff(gaps, prepend=0, append=0) * bins * (bins - 1)
@@ -59,7 +65,10 @@ def coverage(
     classes: TensorLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Coverage against level. `regions_at(level)` gives the intervals or sets."""
+    """Coverage against level. `regions_at(level)` gives the intervals or sets.
+
+    `y` is `[N]`, intervals are `[N, 2]`, and sets are `[N, K]`.
+    """
     ax = labelled_axes(ax, "level", "coverage")
     levels = [0.1, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99]
     found = [metrics.coverage(y, regions_at(level), classes=classes) for level in levels]
@@ -69,7 +78,10 @@ def coverage(
 
 
 def risk_coverage(doubt: TensorLike, losses: TensorLike, *, ax: Axes | None = None) -> Axes:
-    """The mean loss among accepted rows, as more doubtful ones are accepted."""
+    """The mean loss among accepted rows, as more doubtful ones are accepted.
+
+    `doubt` and `losses` are `[N]`.
+    """
     ax = labelled_axes(ax, "share of rows accepted", "mean loss")
     shares, risks = decisions.risk_coverage(doubt, losses)
     shown = shares >= _MIN_ACCEPTED
@@ -92,7 +104,10 @@ def split(predictive: Predictive[Values], *, ax: Axes | None = None) -> Axes:
 
 
 def novelty(scores: TensorLike, *, ax: Axes | None = None) -> Axes:
-    """Novelty scores, which are spread evenly for rows like the training rows."""
+    """Novelty scores, which are spread evenly for rows like the training rows.
+
+    `scores` is `[N]`.
+    """
     ax = labelled_axes(ax, "novelty", "density")
     edges = np.linspace(0, 1, 11).tolist()
     ax.hist(flat(scores), edges, density=True, color=SKY, ec="white", label="these rows")

@@ -26,6 +26,8 @@ def bands(
 ) -> Axes:
     """The credible interval along one input, and inside it the epistemic part.
 
+    `x` is `[N]` or `[N, 1]`, with a value for each row of `predictive`.
+
     `data` is a pair `(x, y)` to show as dots.
     """
     ax = labelled_axes(ax, "x", "y")
@@ -79,7 +81,10 @@ def forecast(
 def over_time(
     times: ArrayLike, values: TensorLike, name: str, target: float, *, ax: Axes | None = None
 ) -> Axes:
-    """The mean of some value for each row, such as being covered, in twelve stretches of time."""
+    """The mean of some value for each row, such as being covered, in twelve stretches of time.
+
+    `times` and `values` are `[N]`.
+    """
     ax = labelled_axes(ax, "", name)
     parts = _Stretches(times, 12)
     ax.axhline(target, color=GREY, ls="--", lw=1, label="aim")

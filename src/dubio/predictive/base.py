@@ -89,15 +89,16 @@ class Predictive(ABC, Generic[Values]):
     @property
     @abstractmethod
     def aleatoric(self) -> Values:
-        """Noise, which more rows will not remove."""
+        """Noise, which more rows will not remove, `[N, ...]`."""
 
     @property
     @abstractmethod
     def epistemic(self) -> Values:
-        """Uncertainty about the model, which more rows will remove."""
+        """Uncertainty about the model, which more rows will remove, `[N, ...]`."""
 
     @property
     def total(self) -> Values:
+        """The sum of `aleatoric` and `epistemic`, `[N, ...]`: a variance, or nats for classes."""
         return self.aleatoric + self.epistemic
 
     @abstractmethod

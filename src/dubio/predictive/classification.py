@@ -100,12 +100,12 @@ class ClassPredictive(Predictive[Values]):
 
     @property
     def aleatoric(self) -> Values:
-        """The opinions' mean entropy."""
+        """The opinions' mean entropy in nats, `[N]`."""
         return self._export(self._summary[1])
 
     @property
     def epistemic(self) -> Values:
-        """The mutual information between the class and the choice of opinion."""
+        """The mutual information between the class and the choice of opinion, in nats, `[N]`."""
         return self._export(self._epistemic())
 
     def _epistemic(self) -> Tensor:

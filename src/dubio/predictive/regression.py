@@ -80,29 +80,33 @@ class RegressionPredictive(Predictive[Values]):
 
     @property
     def mean(self) -> Values:
+        """The expected outcome, `[N, ...]`."""
         mean = self.mixture.average(self._moments[0])
         return self._export(mean.clamp(self._map.lower, self._map.upper))
 
     @property
     def aleatoric(self) -> Values:
-        """The opinions' mean noise variance."""
+        """The opinions' mean noise variance, `[N, ...]`."""
         return self._export(self._moments[1])
 
     @property
     def epistemic(self) -> Values:
-        """The variance of the opinions' means, plus the epistemic part of their own variance."""
+        """The variance of the opinions' means plus any ignorance that they share, `[N, ...]`."""
         return self._export(self._moments[2])
 
     @property
     def std(self) -> Values:
+        """The root of `total`, `[N, ...]`."""
         return self.total**0.5
 
     @property
     def aleatoric_std(self) -> Values:
+        """The noise in the target's units, `[N, ...]`."""
         return self.aleatoric**0.5
 
     @property
     def epistemic_std(self) -> Values:
+        """The ignorance in the target's units, `[N, ...]`."""
         return self.epistemic**0.5
 
     def log_prob(self, y: TensorLike) -> Values:
@@ -122,11 +126,11 @@ class RegressionPredictive(Predictive[Values]):
         return self._export(self._by_rows(of_rows))
 
     def cdf(self, y: TensorLike) -> Values:
-        """P(Y <= y), for one number or one for each row."""
+        """P(Y <= y), `[N, ...]`, at one number or at one for each row."""
         return self._export(self.latent_cdf(self._map.preimage(self.outcomes(y))[1]))
 
     def quantile(self, q: TensorLike) -> Values:
-        """The quantile at one level, or at Q levels along a new last axis."""
+        """The quantile at one level, `[N, ...]`, or at Q levels, `[N, ..., Q]`."""
         levels = as_tensor(q, like=self.mixture.log_weights)
         for level in levels.flatten().tolist():
             check_level(level, "q")

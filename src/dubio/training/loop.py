@@ -64,6 +64,8 @@ def fit(
 ) -> History:
     """Train `model` in place, on its own device, on tensors `x` and `y` or on a DataLoader `x`.
 
+    `x` is `[N, ...]`, and `y` has N outcomes. The result is the `History` of the losses.
+
     The learning rate warms up and then falls linearly to zero. If the loss blows up, training
     returns to the last stable weights with a tenth of the rate.
 

@@ -39,6 +39,8 @@ def gaussian_process_classifier(
 ) -> Model:
     """Exact GP classification of positions 0..K-1. Past two classes, each is set against the rest.
 
+    `x` is `[N, inputs]`, or `[N]` for one input, and `y` is `[N]`.
+
     Args:
         inference: "laplace", "ep" or "mcmc". MCMC takes its hyperparameters from EP.
         link: "probit" or "logit".

@@ -34,6 +34,8 @@ def gaussian_process(
 ) -> Model:
     """GP regression of one target. `model.network` has the fitted `kernel` and `log_evidence`.
 
+    `x` is `[N, inputs]`, or `[N]` for one input, and `y` is `[N]`.
+
     It also has `mean_and_std` and `covariance`, which keep gradients, and `with_rows`.
 
     Args:

@@ -112,6 +112,8 @@ class _Variational(RandomLayer, AdaptsToPlace):
 class DenseVariational(_Variational):
     """A linear layer whose weights and biases have a posterior distribution.
 
+    It maps `[N, n_in]` to `[N, n_out]`.
+
     Args:
         prior: "auto" suits the layer's place in the network, and any units of inputs and targets.
             A number is a fixed standard deviation, and "learned" fits one (empirical Bayes). A
@@ -157,7 +159,10 @@ class DenseVariational(_Variational):
 
 
 class Conv2dVariational(_Variational):
-    """`nn.Conv2d` with a posterior over its weights. Other options are that layer's."""
+    """`nn.Conv2d` with a posterior over its weights. Other options are that layer's.
+
+    It maps `[N, channels, H, W]` as that layer does.
+    """
 
     feature_axis = -3
 

@@ -53,6 +53,8 @@ class Predictor(TableModel[Fitted[Targets]]):
     def novelty(self, X: TableLike, *, raw: bool = False) -> Floats:
         """The share of held-out training rows that look less strange than each row, from 0 to 1.
 
+        The result is `[N]`.
+
         `raw=True` gives the distance behind it, which does not saturate.
         """
         fitted = self._fitted()
@@ -64,6 +66,8 @@ class Predictor(TableModel[Fitted[Targets]]):
         self, X: TableLike, level: float = 0.9, *, per_class: bool | None = None
     ) -> pd.DataFrame:
         """Every answer about each row, in the columns that `dubio predict` writes.
+
+        It has a row for each row of `X`, with the same index.
 
         `per_class` is as in a classifier's `predict_set`.
         """
@@ -103,6 +107,8 @@ class Predictor(TableModel[Fitted[Targets]]):
 
     def explain(self, X: TableLike, target: Hashable = None) -> Explanation:
         """How much each column adds to each row's prediction, two uncertainties and novelty.
+
+        Each of the four parts is a frame of shape `[N, columns]`.
 
         The parts are Shapley values, measured from one typical row. They are exact for up to eight
         columns, and estimated beyond that. They describe the model, and not causes in the world.

@@ -39,6 +39,7 @@ class TableModel(Generic[State]):
 
     @property
     def target_names_(self) -> list[str]:
+        """The targets' names, which the columns of `predict_frame` start with."""
         return list(self._fitted().targets.names)
 
     @property

@@ -71,6 +71,8 @@ class CalibratedEstimator(Predictor[Targets], TableEstimator[Fitted[Targets]]):
     ) -> Self:
         """Learn from a table, and calibrate on out-of-fold predictions.
 
+        `X` is `[N, columns]`. `y` is `[N]`, or `[N, D]` for several targets.
+
         Rows without a target, or with zero weight, are left out and counted in `rows_`.
 
         Args:
@@ -147,6 +149,8 @@ class CalibratedEstimator(Predictor[Targets], TableEstimator[Fitted[Targets]]):
     ) -> Self:
         """Base intervals and sets on fresh rows, which gives the split-conformal guarantee.
 
+        `X` is `[N, columns]`, and `y` is as in `fit`.
+
         `by` is each row's group, or a column's name. The guarantee then holds within every group.
         A name is remembered, but the groups themselves must be passed again at prediction.
 
@@ -184,9 +188,9 @@ class CalibratedEstimator(Predictor[Targets], TableEstimator[Fitted[Targets]]):
     def compact(self, X: TableLike) -> Self:
         """A new estimator with the same interface, whose one small network predicts far faster.
 
-        It is taught this model's answers about rows like `X`, such as the training rows, and about
-        rows beyond them or with gaps. No outcomes are needed. `fidelity_` says how closely it
-        follows, on rows of `X` that it was not taught. This model is left as it is.
+        `X` is the training rows or a random sample of them, `[N, columns]`. No outcomes are needed.
+        The network is taught this model's answers about those rows, and about rows beyond them or
+        with gaps. `fidelity_` says how closely it follows. This model is left as it is.
         """
         fitted, table = self._fitted(), self._matched(self._table(X)[0])
         with private_randomness(self._seed()), torch.no_grad():
@@ -199,6 +203,8 @@ class CalibratedEstimator(Predictor[Targets], TableEstimator[Fitted[Targets]]):
 
     def update(self, X: TableLike, y: TableLike) -> Self:
         """Learn from outcomes that have arrived, without training again.
+
+        `X` is `[N, columns]`, and `y` is as in `fit`.
 
         It corrects the level, the spread and class probabilities, and moves intervals and sets so
         that their long-run coverage is the level asked for. Outcomes may come late, in any order

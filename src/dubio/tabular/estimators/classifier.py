@@ -39,6 +39,7 @@ class Labelled(ClassifierMixin):  # type: ignore[misc]
 
     @property
     def classes_(self) -> Labels:
+        """The labels, `[K]`, in the order of the columns of probabilities and sets."""
         return self._fitted().targets.classes
 
     def predict(self, X: TableLike) -> Labels:
@@ -112,6 +113,7 @@ class Classifier(Labelled, CalibratedEstimator[ClassTarget]):
         groups: TensorLike | None = None,
         time: TensorLike | None = None,
     ) -> Self:
+        """Learn from a table `[N, columns]` and its labels `[N]`. See `Regressor.fit`."""
         if y is None or as_targets(y).shape[1] == 1:
             return super().fit(X, y, sample_weight, groups=groups, time=time)
         if self.estimator is not None:

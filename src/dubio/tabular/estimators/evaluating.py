@@ -40,6 +40,9 @@ def evaluate(
 ) -> report.Report:
     """Say whether a model can be trusted on these rows, which it should not have trained on.
 
+    `X` is `[N, columns]`, and `y` is as in `fit`. The report prints its `verdicts`, holds its
+    `scores`, and can `save` itself as a page.
+
     Without `y`, it reports drift and the scores to expect. Rows with no outcome are left out.
 
     Args:

@@ -80,6 +80,7 @@ class PlausibilityClassifier(Labelled, TableEstimator[FittedPlausibility]):
         self.dialect = dialect
 
     def fit(self, X: TableLike, y: TableLike) -> Self:
+        """Learn from a table `[N, columns]` and its labels `[N]`."""
         check_choice("model", self.model, ("logistic", "local"))
         if self.radius is not None and not self.radius > 0:
             raise ValueError(f"radius must be positive; got {self.radius!r}")
@@ -124,7 +125,10 @@ class PlausibilityClassifier(Labelled, TableEstimator[FittedPlausibility]):
         return Plausibility(torch.stack(supports, 1).numpy())
 
     def predict_proba(self, X: TableLike) -> Floats:
-        """The best hypothesis's probabilities, or the neighbours' shares with half a row added."""
+        """The best hypothesis's probabilities, or the neighbours' shares with half a row added.
+
+        The result is `[N, K]`.
+        """
         fitted, x = self._fitted(), self._design(X)
         if fitted.weights is None:
             return (fitted.counts(x) + fitted.pseudo_count).log().softmax(1).numpy()
