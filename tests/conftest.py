@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -11,11 +12,21 @@ from dubio.likelihoods import Categorical
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+# With torch and its kin loaded, each full collection walks a million objects.
+gc.set_threshold(50_000, 20, 50)
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def brief_training(monkeypatch):
+    """Shorter fits, for tests of what a model accepts and returns rather than how good it is."""
+    monkeypatch.setattr("dubio.tabular.problem.Problem.effort", 0.2)
+    monkeypatch.setattr("dubio.tabular.networks.recipes._MIN_GENTLE_STEPS", 30)
+    monkeypatch.setattr("dubio.tabular.methods.mcmc._LEAPS", 3)
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,8 @@ from helpers import houses
 
 import dubio
 
+pytestmark = pytest.mark.usefixtures("brief_training")
+
 
 @pytest.fixture
 def table(command):

@@ -43,6 +43,7 @@ def test_a_failing_slice_is_named(report):
     assert "<ul><li>town is birch" in report(table, price + 40 * (table.town == "Birch")).lower()
 
 
+@pytest.mark.usefixtures("brief_training")
 def test_names_stay_text(report, tmp_path):
     name = "<script>document.title='run'</script>"
     table, price = houses(100)

@@ -32,6 +32,7 @@ def test_onnx_serves_a_mixed_table(command, house_model):
 
 
 @pytest.mark.parametrize("kind", ["counts", "two targets", "classes"])
+@pytest.mark.usefixtures("brief_training")
 def test_onnx_serves_a_matrix(kind, tmp_path):
     rng = np.random.default_rng(0)
     X = np.c_[rng.normal(size=300) + 1e6, rng.lognormal(0, 2, 300)]

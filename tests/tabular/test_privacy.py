@@ -71,6 +71,7 @@ def test_the_same_attack_succeeds_on_a_gp_which_says_so(tmp_path, command):
     assert "Gaussian process" in command("fit", "t.csv", "-t", "y", "-o", "m", "--keep-rows")
 
 
+@pytest.mark.usefixtures("brief_training")
 def test_an_exported_graph_holds_no_rare_value(tmp_path):
     table, y = patients()
     dubio.export_onnx(dubio.Regressor().fit(table.drop(columns="name"), y), tmp_path / "model")

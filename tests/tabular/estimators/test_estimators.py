@@ -18,6 +18,7 @@ from dubio import metrics
     },
 )
 @pytest.mark.filterwarnings("default")
+@pytest.mark.usefixtures("brief_training")
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
 

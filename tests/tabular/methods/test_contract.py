@@ -107,6 +107,7 @@ def test_a_long_table_reaches_the_noise(method, task):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.usefixtures("brief_training")
 def test_a_constant_target_and_a_single_row(method):
     X = table(30, "Regressor")[0]
     predictive = dubio.Regressor(method).fit(X, np.full(30, 7.5)).predict_dist(X)
@@ -117,6 +118,7 @@ def test_a_constant_target_and_a_single_row(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.usefixtures("brief_training")
 def test_answers_follow_the_units(method):
     X, y = table(60, "Regressor")
     y = (y + 1e9) - 1e9  # Shifted or not, it then has the same digits.
