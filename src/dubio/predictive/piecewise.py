@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from dubio.predictive.base import leading
 from dubio.predictive.families import LocationScale, Normal, normal_cdf
 
 
@@ -24,7 +25,7 @@ class Pieces(NamedTuple):
 
     def at(self, probit: Tensor) -> Tensor:
         """What each piece's slope multiplies, on a new last axis."""
-        starts, stops, means = (own.view(-1, *[1] * probit.ndim) for own in self[:3])
+        starts, stops, means = (leading(own, probit[None]) for own in self[:3])
         return (probit.clamp(starts, stops) - means).movedim(0, -1)
 
     def std(self, slopes: Tensor) -> Tensor:

@@ -114,18 +114,15 @@ class Read(NamedTuple):
 
 
 def as_read(encoder: Encoder, ignorance: Ignorance, cells: Tensor) -> Read:
+    gap_loss = least_loss = None
     if (lost_cells := ignorance.lost_cells) is not None:
         values = cells.T.index_select(0, lost_cells.cells).T
         if needed_for_any(lost := lost_cells.find(values)):
-            x = encoder.encode_quickly(
-                encoder.with_leads(cells, values.masked_fill(lost, torch.nan))
-            )
-            end_loss = ignorance.within_range(x)[1]
-            least_loss = lost_cells.least_loss(values, lost)
-            return Read(x, lost_cells.alone(lost) + end_loss, end_loss, least_loss)
+            gap_loss, least_loss = lost_cells.alone(lost), lost_cells.least_loss(values, lost)
+            cells = encoder.with_leads(cells, values.masked_fill(lost, torch.nan))
     x = encoder.encode_quickly(cells)
     end_loss = ignorance.within_range(x)[1]
-    return Read(x, end_loss, end_loss)
+    return Read(x, end_loss if gap_loss is None else gap_loss + end_loss, end_loss, least_loss)
 
 
 @storable("fitted_student")
